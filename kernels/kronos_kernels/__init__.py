@@ -1,0 +1,1 @@
+"""Operations on arrays, in three kernel sets that share one interface (see api.py)."""

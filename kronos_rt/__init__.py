@@ -1,0 +1,1 @@
+"""A fast inference runtime for Kronos."""

@@ -1,0 +1,1 @@
+"""Folded weights, caches, the forward pass, the rollout and the backends."""

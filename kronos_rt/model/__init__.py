@@ -1,0 +1,1 @@
+"""Configs, checkpoints and the training-time PyTorch modules."""

@@ -1,0 +1,128 @@
+"""The published format of one module: a folder of `config.json` and `model.safetensors`, read strictly."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from kronos_rt.errors import ModelError
+from kronos_rt.files import atomic
+from kronos_rt.model.config import FINE_HEADS, ROPE_BASE, Config, PredictorConfig, TokenizerConfig
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_REPLACE = "Download or copy the checkpoint again."
+_KINDS = {PredictorConfig: "predictor", TokenizerConfig: "tokenizer"}
+
+ConfigT = TypeVar("ConfigT", PredictorConfig, TokenizerConfig)
+Tensors = Mapping[str, np.ndarray]
+
+
+def buffers(config: Config) -> dict[str, np.ndarray]:
+    """The stored tensors that are not learnt, but follow from the config."""
+    values = {}
+    for name, shape in config.shapes().items():
+        if name.endswith("inv_freq"):
+            size = config.d_model // (FINE_HEADS if name.startswith("dep_layer") else config.n_heads)
+            values[name] = 1 / np.float32(ROPE_BASE) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
+        elif name.endswith("basis"):
+            values[name] = 2 ** np.arange(shape[0] - 1, -1, -1, dtype=np.int64)
+    return values
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise ModelError(f"{file} is missing. A checkpoint is a folder that holds {CONFIG} and {WEIGHTS}.") from None
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{file} can't be read as JSON ({error}). {_REPLACE}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{file} does not hold a JSON object. {_REPLACE}")
+    return content
+
+
+def write_json(file: Path, content: Mapping[str, Any]) -> None:
+    with atomic(file) as staged:
+        staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_config(folder: Path, kind: type[ConfigT]) -> ConfigT:
+    file = folder / CONFIG
+    content = read_json(file)
+    for other, label in _KINDS.items():
+        if other is not kind and content.keys() == {field.name for field in fields(other)}:
+            raise ModelError(f"{folder} holds a {label}, where a {_KINDS[kind]} is needed. Are the two swapped?")
+    if fault := _difference(content, [field.name for field in fields(kind)]):
+        raise ModelError(f"{file} is not a Kronos {_KINDS[kind]}'s config: it {fault}.")
+    try:
+        return kind(**content)
+    except ModelError as error:
+        raise ModelError(f"{file}: {error}.") from None
+
+
+def read_weights(folder: Path, config: Config) -> dict[str, np.ndarray]:
+    file = folder / WEIGHTS
+    if not file.is_file():
+        if pickles := [other.name for other in folder.iterdir() if other.suffix in (".bin", ".pt", ".pth", ".ckpt")]:
+            raise ModelError(
+                f"{file} is missing, and {pickles[0]} is a pickle, which can run code and is never loaded. "
+                "Save the model again with save_pretrained."
+            )
+        raise ModelError(f"{file} is missing. {_REPLACE}")
+    try:
+        with safe_open(file, "numpy") as stored:
+            names = stored.keys()
+            for name in names:
+                if (dtype := stored.get_slice(name).get_dtype()) not in ("F16", "F32", "F64", "I64"):
+                    raise ModelError(f"{file} stores {name} as {dtype}. Save the model again in float32.")
+            tensors = {name: stored.get_tensor(name) for name in names}
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{file} is truncated, damaged or unreadable ({error}). {_REPLACE}") from error
+    return _checked(tensors, config, file)
+
+
+def write_module(folder: Path, config: Config, tensors: Tensors) -> None:
+    """Write both files, each atomically, and leave whatever else the folder holds."""
+    checked = _checked(tensors, config, f"The {_KINDS[type(config)]} to be saved")
+    with atomic(folder / WEIGHTS) as staged:
+        staged.touch()
+        mode = staged.stat().st_mode
+        save_file(checked, staged, {"format": "pt"})
+        staged.chmod(mode)  # safetensors makes its files private, whatever the umask
+    write_json(folder / CONFIG, asdict(config))
+
+
+def _checked(tensors: Tensors, config: Config, source: Path | str) -> dict[str, np.ndarray]:
+    """Exactly the config's tensors, finite and contiguous: float32, but for the two tables of integers."""
+    shapes, fixed = config.shapes(), buffers(config)
+    advice = f"Use the {CONFIG} that was saved with these weights."
+    if fault := _difference(tensors, shapes):
+        raise ModelError(f"{source} does not match its config: it {fault}. {advice}")
+    checked = {}
+    for name, shape in shapes.items():
+        tensor = np.ascontiguousarray(tensors[name], fixed[name].dtype if name in fixed else np.float32)
+        if tensor.shape != shape:
+            raise ModelError(f"{source} has {name} of shape {tensor.shape}, but its config implies {shape}. {advice}")
+        if not np.isfinite(tensor).all():
+            raise ModelError(
+                f"{source} has NaN or infinity in {name}: the file is damaged or its training diverged. "
+                "Use another copy or an earlier checkpoint."
+            )
+        if name in fixed and not np.allclose(tensor, fixed[name], rtol=1e-2):
+            raise ModelError(f"{source} has values in {name} that no Kronos model of this config has. {_REPLACE}")
+        checked[name] = tensor
+    return checked
+
+
+def _difference(found: Collection[str], expected: Collection[str]) -> str:
+    faults = []
+    for verb, names in (("lacks", {*expected} - {*found}), ("has the unexpected", {*found} - {*expected})):
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            faults.append(f"{verb} {', '.join(sorted(names)[:3])}{more}")
+    return "; it ".join(faults)

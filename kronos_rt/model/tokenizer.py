@@ -1,0 +1,102 @@
+"""The tokenizer as a PyTorch module: bars to bits by binary spherical quantisation (BSQ), and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from kronos_rt.model import storage
+from kronos_rt.model.checkpoint import find_tokenizer
+from kronos_rt.model.config import TokenizerConfig
+from kronos_rt.model.layers import stack
+from kronos_rt.model.pretrained import Pretrained
+from kronos_rt.model.sources import Source
+
+
+class TokenizerLoss(NamedTuple):
+    total: Tensor  # half the sum of the other three
+    coarse: Tensor  # mean squared error of the bars rebuilt from the coarse bits
+    fine: Tensor  # the same from all the bits
+    bsq: Tensor
+
+
+class KronosTokenizer(Pretrained):
+    """Takes the fields of `TokenizerConfig`. Bars are normalised, of shape [batch, time, 6]."""
+
+    config_type = TokenizerConfig
+    config: TokenizerConfig
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        config = self.config
+        self.codebook_dim = config.bits
+        self.embed = nn.Linear(config.d_in, config.d_model)
+        self.head = nn.Linear(config.d_model, config.d_in)
+        self.encoder = stack(config, config.n_enc_layers - 1)
+        self.decoder = stack(config, config.n_dec_layers - 1)
+        self.quant_embed = nn.Linear(config.d_model, config.bits)
+        self.post_quant_embed_pre = nn.Linear(config.s1_bits, config.d_model)
+        self.post_quant_embed = nn.Linear(config.bits, config.d_model)
+        # Two tables of powers of two belong to the format, though nothing reads them.
+        self.tokenizer = nn.ModuleDict({"bsq": nn.Module()})
+        for name, table in storage.buffers(config).items():
+            if name.endswith("basis"):
+                self.tokenizer["bsq"].register_buffer(name.rpartition(".")[2], torch.tensor(table))
+
+    @staticmethod
+    def _find(source: Source, revision: str | None, **hub_options: Any) -> Path:
+        return find_tokenizer(source, revision, **hub_options)
+
+    def encode(self, x: Tensor, half: bool = False) -> Tensor | list[Tensor]:
+        """A token for each bar, [batch, time]; with `half`, the coarse and the fine subtokens apart."""
+        bits = self._latent(x) > 0
+        if half:
+            return [_pack(part) for part in bits.split([self.config.s1_bits, self.config.s2_bits], -1)]
+        return _pack(bits)
+
+    def decode(self, x: Tensor | Sequence[Tensor], half: bool = False) -> Tensor:
+        """The bars that `encode`'s tokens stand for."""
+        tokens = x[0] + (x[1] << self.config.s1_bits) if half else torch.as_tensor(x)
+        bits = tokens[..., None] >> torch.arange(self.config.bits, device=tokens.device) & 1
+        code = (2 * bits - 1).to(self.head.weight.dtype) * self.config.bits**-0.5
+        return self.head(self.decoder(self.post_quant_embed(code)))
+
+    def forward(self, x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor, Tensor]:
+        """((bars from the coarse bits, bars from all bits), the BSQ loss, the quantised latent, the tokens)"""
+        latent = F.normalize(self._latent(x), dim=-1)
+        signs = torch.where(latent > 0, 1.0, -1.0).to(latent.dtype)
+        code = (latent + (signs - latent).detach()) * self.config.bits**-0.5  # the gradient passes straight through
+        starts = self.post_quant_embed_pre(code[..., : self.config.s1_bits]), self.post_quant_embed(code)
+        coarse, fine = (self.head(self.decoder(start)) for start in starts)
+        return (coarse, fine), self._bsq_loss(latent, code.detach()), code, _pack(latent > 0)
+
+    def loss(self, x: Tensor) -> TokenizerLoss:
+        rebuilt, bsq, _, _ = self(x)
+        coarse, fine = (F.mse_loss(bars, x) for bars in rebuilt)
+        return TokenizerLoss((coarse + fine + bsq) / 2, coarse, fine, bsq)
+
+    def _latent(self, x: Tensor) -> Tensor:
+        # Sixteen-bit arithmetic here would change about one token in fifty.
+        with torch.autocast(x.device.type, enabled=False):
+            return self.quant_embed(self.encoder(self.embed(x)))
+
+    def _bsq_loss(self, latent: Tensor, code: Tensor) -> Tensor:
+        """Stay near the code; be sure of each bar's bits; use both values of each bit across the batch."""
+        config = self.config
+        commitment = (code - latent).square().sum(-1).mean()
+        chance = torch.sigmoid(-4 * config.bits**-0.5 * latent).flatten(0, -2)
+        entropy = config.gamma0 * _entropy(chance).mean() - config.gamma * _entropy(chance.mean(0))
+        return config.beta * commitment + config.zeta * entropy
+
+
+def _entropy(chance: Tensor) -> Tensor:
+    """Of independent bits. The latent has length 1, so no chance is near 0 or 1."""
+    return -(chance * chance.log() + (1 - chance) * (1 - chance).log()).sum(-1)
+
+
+def _pack(bits: Tensor) -> Tensor:
+    """Least significant first."""
+    return (bits.long() << torch.arange(bits.shape[-1], device=bits.device)).sum(-1)

@@ -1,0 +1,144 @@
+"""Each operation of `kronos_kernels.api.Kernels`, written for clarity."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kronos_kernels.api import CALENDAR_SIZES, NORM_EPSILON, Embedding, Span
+from kronos_kernels.reference.memory import TorchMemory, positions
+
+
+class Matrix(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    gated: bool
+
+
+class Cache(NamedTuple):
+    keys: Tensor  # [slots, heads, paths, capacity, size]
+    values: Tensor
+
+
+def _rms_norm(x: Tensor) -> Tensor:
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + NORM_EPSILON)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """x is [S, N, T, heads, size] and angles [S, T, 2, size / 2]."""
+    cos, sin = angles[:, None, :, None].unbind(-2)
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
+
+
+def _of_batch(cache: Cache, span: Span, paths: int) -> Cache:
+    return Cache(*(part if span.slots is None else part[span.slots, :, :paths] for part in cache))
+
+
+def _masked(scores: Tensor, visible: Tensor) -> Tensor:
+    """Of [S, heads, N, T, keys], hide all but the first visible[S, T] keys."""
+    hidden = torch.arange(scores.shape[-1], device=scores.device) >= visible[:, None, None, :, None]
+    return scores.masked_fill(hidden, -torch.inf)
+
+
+class ReferenceKernels(TorchMemory):
+    def matrix(
+        self, weight: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False, exact: bool = False
+    ) -> Matrix:
+        return Matrix(self.constant(weight), None if bias is None else self.constant(bias), gated)
+
+    def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Cache:
+        return Cache(*(self.zeros((slots, heads, paths, capacity, size), np.float32) for _ in range(2)))
+
+    def linear(self, x: Tensor, matrix: Matrix, *, norm: bool = False, residual: Tensor | None = None) -> Tensor:
+        y = functional.linear(_rms_norm(x) if norm else x, matrix.weight, matrix.bias)
+        if matrix.gated:
+            gate, up = y.chunk(2, -1)
+            y = functional.silu(gate) * up
+        return y if residual is None else residual + y
+
+    def norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        return _rms_norm(x) * gain
+
+    def qkv(self, x: Tensor, matrix: Matrix, rotary: Tensor, cache: Cache, span: Span) -> tuple[Tensor, Cache]:
+        q, k, v = self._heads(x, matrix, cache)
+        angles = rotary[positions(span.shared + span.start, x.shape[2])]
+        return _rotate(q, angles).flatten(-2), self._store(cache, _rotate(k, angles), v, span)
+
+    def kv(self, x: Tensor, matrix: Matrix, cache: Cache, span: Span) -> Cache:
+        k, v = self._heads(x, matrix, cache)
+        return self._store(cache, k, v, span)
+
+    def _heads(self, x: Tensor, matrix: Matrix, cache: Cache) -> tuple[Tensor, ...]:
+        _, heads, _, _, size = cache.keys.shape
+        return self.linear(x, matrix, norm=True).unflatten(-1, (-1, heads, size)).unbind(-3)
+
+    def _store(self, cache: Cache, k: Tensor, v: Tensor, span: Span) -> Cache:
+        """Write [S, N, T, heads, size] at span.start."""
+        series, paths, count = k.shape[:3]
+        slots = torch.arange(series, device=k.device) if span.slots is None else span.slots
+        for part, new in zip(cache, (k, v), strict=True):
+            part[slots[:, None], :, :paths, positions(span.start, count)] = new.permute(0, 2, 3, 1, 4)
+        return cache
+
+    def attention(self, q: Tensor, own: Cache, prefix: Cache | None, span: Span) -> Tensor:
+        return self._attend(q, own, prefix, span, positions(span.start + 1, q.shape[2]))
+
+    def fine_attention(self, table: Tensor, coarse: Tensor, own: Cache, prefix: Cache, span: Span) -> Tensor:
+        return self._attend(table[coarse[..., 0]], own, prefix, span, span.start[:, None])
+
+    def _attend(self, q: Tensor, own: Cache, prefix: Cache | None, span: Span, visible: Tensor) -> Tensor:
+        _, paths, count, _ = q.shape
+        own = _of_batch(own, span, paths)
+        q = q.unflatten(-1, (own.keys.shape[1], -1)).permute(0, 3, 1, 2, 4)  # [S, heads, N, T, size]
+        scores = _masked(q @ own.keys.mT, visible)
+        if prefix is None:
+            mixed = scores.softmax(-1) @ own.values
+        else:
+            # All of a series' paths meet its prefix in one product.
+            keys, values = (part[:, :, 0] for part in _of_batch(prefix, span, 1))
+            shared = _masked((q.flatten(2, 3) @ keys.mT).unflatten(2, (paths, count)), span.shared[:, None])
+            weights = torch.cat([shared, scores], -1).softmax(-1)
+            split = keys.shape[2]
+            mixed = (weights[..., :split].flatten(2, 3) @ values).unflatten(2, (paths, count))
+            mixed = mixed + weights[..., split:] @ own.values
+        return mixed.permute(0, 2, 3, 1, 4).flatten(-2)
+
+    def binarise(self, x: Tensor, matrix: Matrix, coarse_bits: int) -> Tensor:
+        bits = (self.linear(x, matrix) > 0).int()
+        halves = bits[..., :coarse_bits], bits[..., coarse_bits:]
+        return torch.stack([(half * self._powers(half.shape[-1])).sum(-1) for half in halves], -1).int()
+
+    def unbinarise(self, tokens: Tensor, matrix: Matrix, coarse_bits: int) -> Tensor:
+        widths = coarse_bits, matrix.weight.shape[1] - coarse_bits
+        bits = torch.cat([tokens[..., i, None] // self._powers(width) % 2 for i, width in enumerate(widths)], -1)
+        return self.linear(bits.float() * 2 - 1, matrix)
+
+    def _powers(self, count: int) -> Tensor:
+        return 2 ** torch.arange(count, dtype=torch.int32, device=self.device)
+
+    def embed(self, tokens: Tensor, stamps: Tensor, tables: Embedding) -> Tensor:
+        offsets = accumulate(CALENDAR_SIZES[:-1], initial=0)
+        rows = torch.stack([stamps[..., field] + offset for field, offset in enumerate(offsets)], -1)
+        return tables.coarse[tokens[..., 0]] + tables.fine[tokens[..., 1]] + tables.calendar[rows].sum(-2)[:, None]
+
+    def sample(self, logits: Tensor, uniforms: Tensor, settings: Tensor, coarse: Tensor | None = None) -> Tensor:
+        temperature, top_k, top_p = settings.unbind()
+        vocabulary = logits.shape[-1]
+        ranked = logits.topk(vocabulary).values
+        best = ranked[..., :1]
+        mass = ((ranked - best) / temperature).exp().cumsum(-1)
+        within_p = (mass <= top_p * mass[..., -1:]).sum(-1, keepdim=True)
+        last_kept = torch.where(top_k > 0, top_k.long() - 1, within_p).clamp(max=vocabulary - 1)
+        kept = logits >= ranked.gather(-1, last_kept)
+        weights = torch.where(kept, ((logits - best) / temperature).exp(), 0.0)
+        cdf = weights.cumsum(-1)
+        target = uniforms[:, :, 0 if coarse is None else 1, None, None] * cdf[..., -1:]
+        # The last token with any weight also takes what rounding leaves over.
+        ids = torch.arange(vocabulary, device=logits.device)
+        last = torch.where(weights > 0, ids, 0).amax(-1, keepdim=True)
+        drawn = torch.where((cdf > target) & (weights > 0), ids, last).amin(-1, keepdim=True).int()
+        return drawn if coarse is None else torch.cat([coarse, drawn], -1)

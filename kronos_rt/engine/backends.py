@@ -1,0 +1,67 @@
+"""Choosing a backend and a device, and opening an engine on them. Each backend's libraries load only when chosen."""
+
+import os
+from dataclasses import replace
+from numbers import Integral
+
+from kronos_kernels.api import Kernels
+from kronos_rt.engine.core import Engine
+from kronos_rt.engine.forward import Forward
+from kronos_rt.errors import BackendError, OptionError
+from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint
+from kronos_rt.model.sources import Source
+
+BACKENDS = ("auto", "cpu", "torch")
+MAX_THREADS = 256
+_DEFAULT_THREADS = 16  # at most: a step is cut into some 60 calls, and all threads meet after each
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def open_engine(
+    model: Source | Checkpoint,
+    tokenizer: Source | None = None,
+    *,
+    backend: str = "auto",
+    device: str = "auto",
+    precision: str = "float32",
+    max_context: int | None = None,
+    threads: int | None = None,
+    revision: str | None = None,
+) -> Engine:
+    if backend not in BACKENDS:
+        raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
+        raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    if precision != "float32":
+        raise OptionError(f"precision must be float32, not {precision!r}")
+    if isinstance(model, Checkpoint):
+        checkpoint = replace(model, context=max_context or model.context)
+    else:
+        checkpoint = load_checkpoint(model, tokenizer, revision=revision, max_context=max_context)
+    if backend == "auto":
+        backend = "cpu" if device in ("auto", "cpu") else "torch"
+    return Engine(Forward(checkpoint, _kernels(backend, str(device), threads)), backend)
+
+
+def _kernels(backend: str, device: str, threads: int | None) -> Kernels:
+    if backend == "cpu":
+        if device not in ("auto", "cpu"):
+            raise OptionError(f"backend 'cpu' can't run on device {device!r}")
+        from kronos_kernels.cpu import CpuKernels
+
+        return CpuKernels(int(threads or min(usable_cores(), _DEFAULT_THREADS)))
+
+    import torch
+
+    from kronos_kernels.reference import ReferenceKernels
+
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise BackendError(f"PyTorch can't use device {device!r}: {str(error).splitlines()[0]}") from error
+    return ReferenceKernels(device)

@@ -1,0 +1,49 @@
+"""Cutting a job to a memory budget. Chunks change no result: series and paths never see one another."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from kronos_rt.engine.session import Room
+from kronos_rt.engine.stages import Model, Stack
+
+_HISTORY_STEP = 64  # rooms come in steps, so that a session serves a history as it grows
+_HORIZON_STEP = 16  # kernel sets pad a cache to about this
+
+
+def _position_bytes(model: Model, *stacks: Stack) -> int:
+    return sum(2 * 4 * heads * size for stack in stacks for heads, size in model.caches(stack))
+
+
+def series_bytes(model: Model, history: int) -> int:
+    """The caches of one series' history."""
+    window = min(history, model.context)
+    return history * _position_bytes(model, "encoder") + window * _position_bytes(model, "predictor", "decoder")
+
+
+def path_bytes(model: Model, history: int, horizon: int) -> int:
+    """The caches of one path, and its activations in the widest pass."""
+    predictor, codec = (4 * (8 * config.d_model + config.ff_dim) for config in (model.predictor, model.tokenizer))
+    slides = history + horizon - 1 > model.context
+    activations = max(predictor * (horizon if slides else 1), codec * horizon)
+    return (horizon + -horizon % _HORIZON_STEP) * _position_bytes(model, "predictor", "decoder") + activations
+
+
+def _even(total: int, most: int) -> int:
+    """The size of the fewest equal parts of at most `most`, and at least 1."""
+    return -(-total // -(-total // max(most, 1)))
+
+
+def chunks(
+    model: Model, budget: int, lengths: np.ndarray, paths: int, horizon: int
+) -> Iterator[tuple[np.ndarray, Room]]:
+    """Groups of series, longest first, each with the room that it needs. Its paths go `room.paths` at a time."""
+    waiting = np.argsort(-lengths, kind="stable")
+    while len(waiting):
+        longest = int(lengths[waiting[0]])
+        history = longest + -longest % _HISTORY_STEP
+        for_series, for_path = series_bytes(model, history), path_bytes(model, longest, horizon)
+        at_once = _even(paths, max(budget - for_series, budget // 4) // for_path)
+        count = _even(len(waiting), budget // (for_series + at_once * for_path))
+        yield waiting[:count], Room(count, at_once, history, horizon)
+        waiting = waiting[count:]

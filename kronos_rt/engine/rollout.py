@@ -1,0 +1,106 @@
+"""Reading histories and sampling their futures, on any backend. Past the context limit the window slides exactly."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from kronos_rt.engine.session import Session
+
+Progress = Callable[[int], object]
+
+_MOST_PADDING = 0.1  # of a pass's positions; past this, the shorter series get a pass of their own
+
+
+def _batches(session: Session, counts: np.ndarray, offsets: np.ndarray, capacity: int) -> Iterator[np.ndarray]:
+    """Groups of series to pad to their first one's count, which still fit `capacity` from `offsets` on."""
+    rows, batch = session.memory.budget.rows, list[int]()
+    for series in np.argsort(-counts, kind="stable").tolist():
+        if batch:
+            count = counts[batch[0]]
+            too_short = counts[series] < (1 - _MOST_PADDING) * count or offsets[series] + count > capacity
+            if too_short or (len(batch) + 1) * count > rows:
+                yield np.array(batch)
+                batch = []
+        batch.append(series)
+    if batch:
+        yield np.array(batch)
+
+
+def _padded(arrays: Sequence[np.ndarray], batch: np.ndarray) -> np.ndarray:
+    longest = arrays[batch[0]]
+    padded = np.zeros((len(batch), *longest.shape), longest.dtype)
+    for row, series in zip(padded, batch, strict=True):
+        row[: len(arrays[series])] = arrays[series]
+    return padded
+
+
+def _lengths(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.array([len(array) for array in arrays])
+
+
+def encode(session: Session, slots: np.ndarray, start: np.ndarray, bars: Sequence[np.ndarray]) -> None:
+    """`Session.encode` for any number of series of any lengths."""
+    for batch in _batches(session, _lengths(bars), start, session.room.history):
+        session.encode(slots[batch], start[batch], _padded(bars, batch))
+
+
+def prefill(
+    session: Session, slots: np.ndarray, first: np.ndarray, start: np.ndarray, stamps: Sequence[np.ndarray]
+) -> None:
+    """`Session.prefill` likewise, for as many tokens as there are stamps."""
+    counts = _lengths(stamps)
+    for batch in _batches(session, counts, start, session.window):
+        session.prefill(slots[batch], first[batch], start[batch], counts[batch], _padded(stamps, batch))
+
+
+def decode_history(
+    session: Session, slots: np.ndarray, first: np.ndarray, start: np.ndarray, counts: np.ndarray
+) -> None:
+    """`Session.decode_history` likewise."""
+    for batch in _batches(session, counts, start, session.window):
+        session.decode_history(slots[batch], first[batch], start[batch], int(counts[batch[0]]))
+
+
+def prefill_window(
+    session: Session, slots: np.ndarray, lengths: np.ndarray, stamps: Sequence[np.ndarray], drawn: int = 0
+) -> None:
+    """Prefill as much of each history as the context holds beside `drawn` new tokens."""
+    first = np.maximum(lengths + drawn - session.stages.model.context, 0)
+    seen = [rows[begin:end] for rows, begin, end in zip(stamps, first, lengths, strict=True)]
+    prefill(session, slots, first, np.zeros_like(first), seen)
+
+
+def roll(
+    session: Session,
+    slots: np.ndarray,
+    lengths: np.ndarray,
+    stamps: Sequence[np.ndarray],
+    uniforms: np.ndarray,
+    settings: np.ndarray,
+    progress: Progress | None = None,
+) -> None:
+    """Fill the session's path tapes, after the predictor and the decoder have read histories of `lengths`.
+
+    `stamps` covers each history and its future, and `uniforms` is [S, N, horizon, 2]. A series whose window slides
+    is left with another prefix than it came with.
+    """
+    series, paths, horizon, _ = uniforms.shape
+    context = session.stages.model.context
+    future = np.stack([rows[length : length + horizon] for rows, length in zip(stamps, lengths, strict=True)])
+    shared, fits = np.minimum(lengths, context), context - int(lengths.max())
+    for index in range(horizon):
+        recent, numbers = future[:, max(index - 1, 0) : index], uniforms[:, :, index]
+        if index <= max(fits, 0):
+            session.step(slots, shared, index, recent, numbers, settings)
+        else:
+            # Every position of a slid window sees less than it did, so all are run again: the history once for
+            # all paths, then each path's own tokens.
+            slid = lengths + index > context
+            prefill_window(session, slots[slid], lengths[slid], [stamps[i] for i in np.flatnonzero(slid)], index)
+            left = np.full(slid.sum(), context - index)
+            session.step(slots[slid], left, index, future[slid, :index], numbers[slid], settings)
+            if not slid.all():
+                session.step(slots[~slid], shared[~slid], index, recent[~slid], numbers[~slid], settings)
+        if progress:
+            progress(series * paths)
+    session.decode_paths(slots, np.minimum(lengths, context - horizon), paths, horizon)

@@ -1,0 +1,80 @@
+"""On the CPU a series' result is the same to the bit however the work is arranged."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kronos_rt.engine import planning
+from kronos_rt.engine.backends import open_engine
+from kronos_rt.engine.job import Sampling, Window, draw_uniforms
+from kronos_rt.errors import KronosError
+from tests.engine.windows import uniforms, window
+
+
+@pytest.fixture(scope="module")
+def engines(tiny):
+    return open_engine(tiny, backend="cpu", threads=1), open_engine(tiny, backend="cpu", threads=3)
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(
+    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=5),
+    paths=st.integers(1, 14),
+    horizon=st.integers(1, 32),
+    budget=st.sampled_from([1, 300_000, 1_500_000, 1 << 30]),
+)
+def test_batch_chunks_and_threads_change_no_bit(engines, lengths, paths, horizon, budget):
+    alone, batched = engines
+    batched.budget = budget
+    windows = [window(length, horizon, seed) for seed, length in enumerate(lengths)]
+    numbers, sampling, drawn = uniforms(len(windows), paths, horizon), Sampling(0.9, top_p=0.95), []
+    together = batched.forecast(windows, numbers, sampling, drawn.append)
+    assert sum(drawn) == len(windows) * paths * horizon
+    for i, one in enumerate(windows):
+        single = alone.forecast([one], numbers[i : i + 1, -1:], sampling)
+        np.testing.assert_array_equal(together.tokens[i, -1], single.tokens[0, 0])
+        np.testing.assert_array_equal(together.bars[i, -1], single.bars[0, 0])
+        np.testing.assert_array_equal(together.history[i], single.history[0])
+
+
+def test_uneven_batch_on_the_reference_kernels(tiny, engines):
+    windows, numbers = [window(length, 6, length) for length in (29, 3, 31, 40, 28)], uniforms(5, 2, 6)
+    results = [e.forecast(windows, numbers, Sampling(0)) for e in (engines[0], open_engine(tiny, backend="torch"))]
+    np.testing.assert_array_equal(results[0].tokens, results[1].tokens)
+    np.testing.assert_allclose(results[0].bars, results[1].bars, atol=1e-4)
+
+
+def test_chunks_keep_to_the_budget(engines):
+    model, lengths = engines[0].model, np.arange(1, 200)
+    chunks = list(planning.chunks(model, 2_000_000, lengths, 500, 8))
+    assert sorted(np.concatenate([chunk for chunk, _ in chunks])) == list(range(199))
+    for chunk, room in chunks:
+        each = planning.series_bytes(model, room.history) + room.paths * planning.path_bytes(model, room.history, 8)
+        assert lengths[chunk].max() <= room.history and room.slots * each < 2 * 2_000_000
+
+
+def test_a_random_number_depends_on_its_own_place_alone():
+    numbers = draw_uniforms(0, "AAPL", 7, 9, 5)
+    np.testing.assert_array_equal(draw_uniforms(0, "AAPL", 7, 2, 3), numbers[:2, :3])
+    assert len(np.unique(numbers)) == numbers.size and 0 <= numbers.min() <= numbers.max() < 1
+    for key in [(1, "AAPL", 7), (0, "MSFT", 7), (0, "AAPL", 8)]:
+        assert not np.isin(draw_uniforms(*key, 9, 5), numbers).any()
+    assert (draw_uniforms(0, "1", 7, 1, 1) != draw_uniforms(0, 1, 7, 1, 1)).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "horizon", "message"),
+    [
+        (lambda w: w, 33, "context"),
+        (lambda w: Window(w.bars[:0], w.stamps), 2, "lookback"),
+        (lambda w: Window(w.bars * np.nan, w.stamps), 2, "finite"),
+        (lambda w: Window(w.bars[:, :5], w.stamps), 2, "finite"),
+        (lambda w: Window(w.bars, w.stamps[:11]), 2, "timestamps"),
+        (lambda w: Window(w.bars, w.stamps + 60), 2, "calendar"),
+        (lambda w: Window(w.bars, w.stamps - 60), 2, "calendar"),
+    ],
+)
+def test_nothing_out_of_range_reaches_the_kernels(engines, change, horizon, message):
+    with pytest.raises(KronosError, match=message):
+        engines[0].forecast([change(window(10, 40))], uniforms(1, 1, horizon), Sampling())

@@ -1,0 +1,76 @@
+import os
+import pickle
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from kronos_kernels.cpu import CpuKernels
+from kronos_kernels.reference import ReferenceKernels
+from tests.kernels.cases import CASES, assert_matches, evaluate
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    return CpuKernels(3)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_equals_the_reference_set(kernels, name):
+    assert_matches(evaluate(kernels, CASES[name]), evaluate(ReferenceKernels(), CASES[name]))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_threads_change_no_bit(kernels, name):
+    assert_matches(evaluate(kernels, CASES[name]), evaluate(CpuKernels(1), CASES[name]), tolerance=0)
+
+
+ALL_CASES = """
+import pickle, sys
+from numba.core.codegen import JITCPUCodegen
+from tests.kernels.cases import CASES, evaluate
+
+# Kernels are shaped for the features named first, and compiled for the real target.
+real = JITCPUCodegen.magic_tuple
+JITCPUCodegen.magic_tuple = lambda self: (*real(self)[:2], real(self)[2] + sys.argv[1])
+from kronos_kernels.cpu import CpuKernels, vector
+pickle.dump((vector.LANES, {name: evaluate(CpuKernels(2), case) for name, case in CASES.items()}), sys.stdout.buffer)
+"""
+
+TARGETS = {
+    4: ({"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}, ""),
+    8: ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}, ""),
+    16: ({}, ",+avx512f"),  # LLVM splits the vectors where the CPU has no such registers
+}
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the targets are x86")
+@pytest.mark.parametrize("lanes", TARGETS)
+def test_other_vector_widths(lanes):
+    from kronos_kernels.cpu.vector import LANES
+
+    if lanes == LANES or lanes == 8 > LANES:
+        pytest.skip("this CPU's own width, or one that it can't run")
+    variables, features = TARGETS[lanes]
+    command = [sys.executable, "-c", ALL_CASES, features]
+    width, results = pickle.loads(subprocess.check_output(command, env=os.environ | variables))
+    assert width == lanes
+    for name, case in CASES.items():
+        assert_matches(results[name], evaluate(ReferenceKernels(), case))
+
+
+def test_compiled_code_is_cached_on_disk(kernels):
+    script = "from kronos_kernels.cpu.runner import compiled; print(sum(compiled().stats.cache_hits.values()))"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (run.stdout, run.stderr) == ("1\n", "")
+
+
+def test_large_activations_saturate(kernels):
+    def case(k, rng):
+        x = k.constant(np.array([-1e4, -100, -1, 0, 1, 100, 1e4], np.float32).reshape(1, 7, 1, 1))
+        weights = k.matrix(np.ones((2, 1), np.float32), gated=True)
+        return lambda: [k.linear(x, weights)]
+
+    assert_matches(evaluate(kernels, case), evaluate(ReferenceKernels(), case))

@@ -3,6 +3,7 @@
 A rule sees only the series that it is given: cut the series at a cutoff, and no later bar is used.
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,7 +18,8 @@ _NEIGHBOURS = 20  # bars that set the size of a usual move
 _LONGEST_TICK = 3  # bars: a bad print can close one bar and open the next
 _JUMP_MOVES = 3  # a jump is also this many usual moves, or a price of a few ticks would jump all day
 _WICK_MOVES = 25  # a wick that comes back is real up to this many usual moves...
-_WICK_FACTOR = 5  # ...and up to this multiple, or fraction, of the price
+_WICK_JUMPS = 3  # ...or this many jump limits, as in a flash crash...
+_WICK_FACTOR = 5  # ...but never past this multiple, or fraction, of the price
 _ADJUSTMENT = 0.002  # a smaller change of basis is applied, but is too like rounding to report
 
 
@@ -26,7 +28,7 @@ def jump_limit(size: int) -> float:
     return next((limit for largest, limit in _JUMP_LIMITS if size <= largest), 0.30)
 
 
-def is_filler(columns: np.ndarray | list[np.ndarray]) -> np.ndarray:
+def is_filler(columns: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
     """Which bars are flat with nothing traded. In a series that has volume, those fill a halt or closed hours."""
     return (columns[HIGH] == columns[LOW]) & ~(columns[VOLUME] > 0)
 
@@ -157,7 +159,8 @@ def _is_wild(price: float, anchor: float, move: float, positive: bool, limit: fl
     if abs(price - anchor) <= max(limit * abs(anchor), _JUMP_MOVES * move):
         return False
     if positive and price > 0 and anchor > 0:
-        return abs(np.log(price / anchor)) > min(_WICK_MOVES * move / anchor, np.log(_WICK_FACTOR))
+        reach = max(_WICK_MOVES * move / anchor, _WICK_JUMPS * limit)
+        return abs(np.log(price / anchor)) > min(reach, np.log(_WICK_FACTOR))
     return price == 0 or abs(price - anchor) > _WICK_MOVES * move
 
 

@@ -1,0 +1,69 @@
+"""Where the table is in a grid of cells: below titles, under a header of up to three rows, or under none."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kronos_rt.data.dates import is_timestamp
+from kronos_rt.data.names import count_known
+from kronos_rt.data.numbers import is_number
+from kronos_rt.data.sheet import ReadOptions
+
+HEAD_ROWS = 200  # the table starts within this many rows
+Row = Sequence[str]
+
+
+class Layout(NamedTuple):
+    names: list[str]
+    start: int  # the first row after the header
+    headed: bool
+    symbols: list[str] | None = None  # of each column, where a row of the header gives them
+
+
+def filled(row: Row) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def is_bar(row: Row) -> bool:
+    return sum(map(is_number, row[:32])) >= 4 and any(map(is_timestamp, row[:32]))
+
+
+def is_remark(row: Row) -> bool:
+    """Whether a row is a title, a comment or a footer, which holds too few numbers to be part of a bar."""
+    return sum(map(is_number, row)) < 2 or row[0].lstrip().startswith("#")
+
+
+def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout | None:
+    """The layout of a table that starts in these rows, if one does."""
+    first_bar = next((i for i, row in enumerate(rows) if is_bar(row)), len(rows))
+    # The later of equals: a summary above the table may name prices too.
+    known, at = max(((count_known(row, options.columns), i) for i, row in enumerate(rows[:first_bar])), default=(0, 0))
+    if known >= 3:
+        return _headed(rows, at)
+    if first_bar == len(rows):
+        return None
+    width = len(rows[first_bar])
+    start = first_bar
+    while start and not is_remark(rows[start - 1]):  # a damaged first bar is an error, not a title
+        start -= 1
+    above = next((i for i in reversed(range(start)) if filled(rows[i])), None)
+    if above is not None and filled(rows[above]) >= 5 and not any(map(is_timestamp, rows[above])):
+        return _headed(rows, above)
+    return Layout([str(i) for i in range(width)], start, False)
+
+
+def _headed(rows: Sequence[Row], at: int) -> Layout:
+    names, start, symbols = [cell.strip() for cell in rows[at]], at + 1, None
+    for i in (at - 1, at + 1):  # pandas writes a row for each level of the columns...
+        row = rows[i] if 0 <= i < len(rows) else ()
+        if len(row) != len(names) or filled(row[1:]) < len(row) - 1 or is_timestamp(row[0]):
+            continue
+        side_by_side = len(set(names[1:])) < len(names) - 1 and 1 < len(set(row[1:])) <= len(row) // 4
+        if side_by_side or row[0].strip().lower() in ("ticker", "tickers", "symbol", "symbols"):
+            symbols, start = ["", *(cell.strip() for cell in row[1:])], max(start, i + 1)
+            names[0] = "timestamp"
+    # ...and one more for the name of the index. Other files have a row of units, or of names in another language.
+    while start < min(at + 3, len(rows)) and not any(is_number(c) or is_timestamp(c) for c in rows[start]):
+        if len(rows[start]) == len(names):
+            names = [name or below.strip() for name, below in zip(names, rows[start], strict=True)]
+        start += 1
+    return Layout(names, start, True, symbols)

@@ -1,0 +1,3 @@
+from kronos_rt.cli.main import main
+
+raise SystemExit(main())

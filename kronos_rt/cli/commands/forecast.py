@@ -1,0 +1,49 @@
+"""Forecast the next bars of a file's symbols.
+
+FILE is an export as it was saved: CSV or TSV (compressed too), Parquet, Feather, xlsx or JSON.
+
+examples:
+  kronos-rt forecast btc.csv --model kronos-small
+  kronos-rt forecast aapl.csv --model kronos-small --horizon 10 --calendar XNYS --plot aapl.png
+  kronos-rt forecast stocks.parquet --model kronos-small --as-of 2024-06-28 --summary --output scan.csv
+  cat bars.csv | kronos-rt forecast - --model demo --format json
+"""
+
+import argparse
+from pathlib import Path
+
+from kronos_rt.cli import options
+from kronos_rt.cli.forecasting import add_result_options, check_result_options, write_result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="bars of one symbol or many; - is standard input")
+    options.add_model_options(parser)
+    group = options.add_sampling_options(parser)
+    group.add_argument("--as-of", metavar="DATE", help="ignore bars after this date or time")
+    group.add_argument("--calendar", metavar="CODE", help="skip an exchange's holidays, such as XNYS or XSHG")
+    group.add_argument("--future", metavar="FILE", help="the timestamps to forecast, one a line (default: inferred)")
+    group.add_argument("--no-clean", dest="clean", action="store_false", help="keep bad ticks, halts and splits")
+    add_result_options(parser)
+    options.add_reading_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from kronos_rt.data.reading import read_table
+    from kronos_rt.universe import read_future
+
+    check_result_options(args, args.file, args.future)
+    reading, future = options.read_options(args), None
+    bars = read_table(options.source(args.file), reading)
+    if args.future:
+        lines = Path(args.future).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        future = read_future([line for line in lines if any(map(str.isdigit, line))], reading)
+    forecast = options.load_runtime(args).forecast(
+        bars,
+        future=future,
+        calendar=args.calendar,
+        as_of=args.as_of,
+        clean=args.clean,
+        **options.sampling_options(args),
+    )
+    write_result(forecast, args)

@@ -1,0 +1,151 @@
+"""A loaded model, and what it can be asked."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from kronos_rt.data.reading import read_table
+from kronos_rt.data.series import MIN_BARS
+from kronos_rt.engine.backends import open_engine
+from kronos_rt.engine.core import Engine
+from kronos_rt.errors import DataError, OptionError
+from kronos_rt.forecast import Forecast
+from kronos_rt.model.checkpoint import Checkpoint
+from kronos_rt.model.sources import Source
+from kronos_rt.options import settle, whole_number
+from kronos_rt.origin import make_origin, sample_paths
+from kronos_rt.progress import progress_bar
+from kronos_rt.universe import plan, read_future, require_some, select
+
+log = logging.getLogger("kronos_rt")
+
+
+def load(
+    model: Source | Checkpoint,
+    tokenizer: Source | None = None,
+    *,
+    backend: str = "auto",
+    device: str = "auto",
+    precision: str = "float32",
+    max_context: int | None = None,
+    threads: int | None = None,
+    revision: str | None = None,
+) -> "Runtime":
+    """Load a model: kronos-mini, kronos-small, kronos-base, demo, a hub id, a folder or an exported bundle.
+
+    The tokenizer and the context length that belong to it are found, unless they are given.
+    """
+    engine = open_engine(
+        model,
+        tokenizer,
+        backend=backend,
+        device=device,
+        precision=precision,
+        max_context=max_context,
+        threads=threads,
+        revision=revision,
+    )
+    return Runtime(engine)
+
+
+class Runtime:
+    """Made by `load`. One runtime can be called from many threads."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.name, self.context, self.backend, self.is_demo = (
+            engine.name,
+            engine.context,
+            engine.backend,
+            engine.is_demo,
+        )
+
+    def __repr__(self) -> str:
+        kind = "a demonstration model, " * self.is_demo
+        return f"<Runtime of {self.name}: {kind}context {self.context}, backend {self.backend}>"
+
+    def forecast(
+        self,
+        bars: Any,
+        horizon: int | None = None,
+        *,
+        samples: int | None = None,
+        lookback: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        preset: str | None = None,
+        seed: int = 0,
+        future: Any = None,
+        calendar: str | None = None,
+        as_of: Any = None,
+        clean: bool = True,
+        raw: bool = False,
+        progress: bool = True,
+    ) -> Forecast:
+        """Sample the next bars of one symbol or many.
+
+        Args:
+            bars: a pandas or Polars frame, an Arrow table or a file; `read_bars` has options for unusual ones.
+            horizon: bars to forecast; 24, or as many as `future` has.
+            samples: paths for each symbol; 32.
+            lookback: bars of history; by default, what the horizon leaves of the model's context.
+            temperature: 1; 0 is greedy.
+            top_p: 1.
+            top_k: 0, which keeps every token. Any other value overrides `top_p`.
+            preset: the paper's sampling for "price", "volatility" or "synthetic".
+            seed: the same seed and bars give the same paths.
+            future: the timestamps to forecast; by default they are inferred from the history.
+            calendar: an exchange's code, such as "XNYS", whose holidays the inferred timestamps skip.
+            as_of: ignore bars after this date or time.
+            clean: drop bad ticks and halts, and adjust for splits or start after them.
+            raw: leave sampled bars as the model gives them, unshifted and perhaps not valid candles.
+            progress: show a bar on a terminal once the work has taken a second.
+        """
+        times = None if future is None else read_future(future)
+        settings = settle(
+            self.engine,
+            horizon=len(times.instants) if times and horizon is None else horizon,
+            samples=samples,
+            lookback=lookback,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            preset=preset,
+            seed=seed,
+            raw=raw,
+        )
+        if times and len(times.instants) != settings.horizon:
+            raise OptionError(f"future has {len(times.instants)} timestamps, but horizon is {settings.horizon}")
+        table = read_table(bars)
+        settings.check_size(len(table.bounds) - 1)
+        origins, left_out = plan(select(table, settings.lookback, as_of, clean), settings.horizon, times, calendar)
+        require_some(len(origins), left_out)
+        with progress_bar(len(origins) * settings.samples * settings.horizon, "Forecasting", progress) as advance:
+            paths = sample_paths(self.engine, origins, settings, advance)
+        if left_out:
+            log.warning("left out %d of %d symbols", len(left_out), len(left_out) + len(origins))
+        return Forecast(paths, origins, self.name, self.is_demo, settings, left_out, table.dropped)
+
+    def embed(self, bars: Any, *, lookback: int | None = None, as_of: Any = None, clean: bool = True) -> np.ndarray:
+        """The predictor's last hidden state for each series, in order of first appearance: float32 [series, width].
+
+        A row must stand for each symbol, so one that can't be read is an error here.
+        """
+        lookback = max(self.context, MIN_BARS) if lookback is None else lookback
+        lookback = whole_number("lookback", lookback, MIN_BARS, self.engine.max_lookback)
+        usable, left_out = select(read_table(bars), lookback, as_of, clean)
+        if left_out:
+            raise DataError(str(left_out[0]))
+        nothing = np.empty(0, np.int64)
+        return self.engine.embed([make_origin(series, history, nothing).window() for series, history in usable])
+
+    def warmup(
+        self, *, series: int = 1, lookback: int | None = None, horizon: int | None = None, samples: int | None = None
+    ) -> None:
+        """Compile and allocate for forecasts of this size now, so that the first real one is as fast as the rest."""
+        settings = settle(self.engine, horizon=horizon, samples=samples, lookback=lookback)
+        series = whole_number("series", series, 1)
+        settings.check_size(series)
+        self.engine.warmup(series=series, lookback=settings.lookback, horizon=settings.horizon, paths=settings.samples)

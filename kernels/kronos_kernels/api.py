@@ -2,8 +2,8 @@
 
 Activations are [S, N, T, width]: T new positions for each of N paths of each of S series. Operations return new
 arrays, and one that writes a cache or a tape returns it too, so a pass over them can be traced. Whatever varies from
-call to call (lengths, positions, settings, random numbers) is an array, so a recorded pass can be replayed. Operations are
-called only inside a pass that is being recorded.
+call to call (lengths, positions, settings, random numbers) is an array, so a recorded pass can be replayed.
+Operations are called only inside a pass that is being recorded.
 """
 
 from collections.abc import Callable
@@ -86,7 +86,7 @@ class Kernels(Memory, Protocol):
     def matrix(
         self, weight: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        """Pack [outputs, inputs] weights. `gated`: SwiGLU, gate rows then up rows. `exact`: float32 at any precision."""
+        """Pack [outputs, inputs] weights. `gated`: SwiGLU, gate rows then up rows. `exact`: always float32."""
 
     def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Cache:
         """Room for keys and values. No call may write past `capacity`."""

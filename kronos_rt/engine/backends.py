@@ -1,6 +1,8 @@
 """Choosing a backend and a device, and opening an engine on them. Each backend's libraries load only when chosen."""
 
+import ctypes
 import os
+import sys
 from dataclasses import replace
 from numbers import Integral
 
@@ -9,9 +11,10 @@ from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
 from kronos_rt.errors import BackendError, OptionError
 from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint
-from kronos_rt.model.sources import Source
+from kronos_rt.model.sources import Source, local_folder
 
-BACKENDS = ("auto", "cpu", "torch")
+BACKENDS = ("auto", "cpu", "torch", "triton", "onnx", "tensorrt")
+BUNDLE_MANIFEST = "bundle.json"
 MAX_THREADS = 256
 _DEFAULT_THREADS = 16  # at most: a step is cut into some 60 calls, and all threads meet after each
 
@@ -35,24 +38,55 @@ def open_engine(
         raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
         raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    if precision != "float32":
-        raise OptionError(f"precision must be float32, not {precision!r}")
+    device, threads = str(device), int(threads or min(usable_cores(), _DEFAULT_THREADS))
+    folder = None if isinstance(model, Checkpoint) else local_folder(model)
+    if folder and (folder / BUNDLE_MANIFEST).exists():
+        if tokenizer is not None or revision is not None:
+            raise OptionError(f"{folder} is an exported bundle, which takes no tokenizer or revision")
+        from kronos_rt.engine.bundle import open_bundle
+
+        return open_bundle(folder, backend, device, precision, max_context, threads)
+    if backend in ("onnx", "tensorrt"):
+        raise OptionError(f"backend {backend!r} runs an exported bundle: make one with `kronos-rt export`")
     if isinstance(model, Checkpoint):
         checkpoint = replace(model, context=max_context or model.context)
     else:
         checkpoint = load_checkpoint(model, tokenizer, revision=revision, max_context=max_context)
     if backend == "auto":
-        backend = "cpu" if device in ("auto", "cpu") else "torch"
-    return Engine(Forward(checkpoint, _kernels(backend, str(device), threads)), backend)
+        backend = _default_backend(device)
+    if backend == "triton":
+        from kronos_rt.engine.gpu import open_triton
+
+        return open_triton(checkpoint, device, precision)
+    if precision != "float32":
+        raise OptionError(f"precision must be float32 on backend {backend!r}, not {precision!r}")
+    return Engine(Forward(checkpoint, _kernels(backend, device, threads)), backend)
 
 
-def _kernels(backend: str, device: str, threads: int | None) -> Kernels:
+def _default_backend(device: str) -> str:
+    if device == "cpu" or (device == "auto" and not _has_nvidia_driver()):
+        return "cpu"
+    from kronos_rt.engine.gpu import default_backend
+
+    return default_backend(device)
+
+
+def _has_nvidia_driver() -> bool:
+    """Asked before torch is, since importing that takes seconds and 500 MB."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _kernels(backend: str, device: str, threads: int) -> Kernels:
     if backend == "cpu":
         if device not in ("auto", "cpu"):
             raise OptionError(f"backend 'cpu' can't run on device {device!r}")
         from kronos_kernels.cpu import CpuKernels
 
-        return CpuKernels(int(threads or min(usable_cores(), _DEFAULT_THREADS)))
+        return CpuKernels(threads)
 
     import torch
 

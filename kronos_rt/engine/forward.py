@@ -1,10 +1,12 @@
 """The one forward pass: Kronos in the fused operations of any kernel set."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from kronos_kernels.api import Array, Kernels, Span
 from kronos_rt.engine.stages import Model, Stack, State
-from kronos_rt.engine.weights import Block, fold
+from kronos_rt.engine.weights import Block, fingerprint, fold
 from kronos_rt.model.checkpoint import Checkpoint
 
 
@@ -12,10 +14,12 @@ class Forward:
     """`Stages` on our own kernels."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        configs = checkpoint.predictor_config, checkpoint.tokenizer_config
-        self.model = Model(checkpoint.name, *configs, checkpoint.context, checkpoint.is_demo)
         self.memory = self.kernels = kernels
-        self.weights = fold(checkpoint, kernels)
+        with ThreadPoolExecutor(1) as beside:
+            digest = beside.submit(fingerprint, checkpoint)
+            self.weights = fold(checkpoint, kernels)
+        configs = checkpoint.predictor_config, checkpoint.tokenizer_config
+        self.model = Model(checkpoint.name, *configs, checkpoint.context, checkpoint.is_demo, digest.result())
         # The stored frequencies, since another library's pow() differs in the last bit.
         tensors, key, no_blocks = checkpoint.tokenizer, "{}.0.self_attn.rotary.inv_freq", np.ones(1, np.float32)
         self._frequencies = {

@@ -19,6 +19,7 @@ class Model:
     tokenizer: TokenizerConfig
     context: int
     is_demo: bool
+    fingerprint: str  # of the weights, so that what was stored for one model is not used with another
 
     def caches(self, stack: Stack) -> list[tuple[int, int]]:
         """(heads, head size) of each of a stack's caches. The predictor's last one is the fine head's."""

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, folded and packed for a kernel set. Nothing that can be done once is left for a step."""
 
+import hashlib
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -73,6 +74,15 @@ class _Folder:
         """A linear layer applied to every row of an embedding."""
         rows = self.tensors[f"{embedding}.weight"].astype(np.float64) @ weight.T.astype(np.float64)
         return self.kernels.constant((rows * scale + bias).astype(np.float32))
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    digest = hashlib.sha256()
+    for tensors in (checkpoint.predictor, checkpoint.tokenizer):
+        for name in sorted(tensors):
+            digest.update(f"{name} {tensors[name].shape}".encode())
+            digest.update(np.ascontiguousarray(tensors[name]).data)
+    return digest.hexdigest()
 
 
 def fold(checkpoint: Checkpoint, kernels: Kernels) -> Weights:

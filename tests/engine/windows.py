@@ -10,7 +10,7 @@ def window(lookback, horizon, seed=0):
     bars = synthetic_bars(lookback + horizon, seed, freq="37min")
     values, clock = bars[COLUMNS].to_numpy()[:lookback], bars["timestamp"].dt
     normalised = np.clip((values - values.mean(0)) / (values.std(0) + 1e-5), -5, 5)
-    stamps = np.stack([clock.minute, clock.hour, clock.weekday, clock.day, clock.month], axis=1)
+    stamps = np.stack([clock.minute, clock.hour, clock.day_of_week, clock.day, clock.month], axis=1)
     return Window(normalised.astype(np.float32), stamps.astype(np.int32))
 
 
@@ -36,5 +36,5 @@ def reference_score(checkpoint, window, history, tokens):
             logits, hidden = predictor.decode_s1(*ids[:, seen].unbind(-1), stamps[:, seen])
             coarse.append(logits[:, -1])
             fine.append(predictor.decode_s2(hidden, ids[:, end, :1])[:, -1])
-        bars = tokenizer.decode(ids[:, -context:].unbind(-1), half=True)[:, -horizon:]
+        bars = tokenizer.decode((ids[..., 0] + (ids[..., 1] << tokenizer.s1_bits))[:, -context:])[:, -horizon:]
     return latents[0].numpy(), torch.stack(coarse, 1).numpy(), torch.stack(fine, 1).numpy(), bars.numpy()

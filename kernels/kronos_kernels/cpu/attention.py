@@ -34,7 +34,7 @@ class Store(NamedTuple):
     shared: Ints
     start: Ints
     paths: int
-    count: int
+    length: int
     heads: int
     size: int
     block: int
@@ -55,7 +55,7 @@ class Attend(NamedTuple):
     shared: Ints
     start: Ints
     paths: int
-    count: int
+    length: int
     heads: int
     size: int
     block: int
@@ -87,10 +87,10 @@ def store_heads(a: Store, task: int, work: Floats) -> None:
     first = task % a.blocks * a.block
     width, entry = a.heads * a.size, _entry_floats(a.own_capacity, a.size)
     entries = a.own + (a.slots[series] * a.heads + head) * a.own_paths * entry
-    for row in range(first, min(first + a.block, a.paths * a.count)):
-        path, t = divmod(row, a.count)
+    for row in range(first, min(first + a.block, a.paths * a.length)):
+        path, t = divmod(row, a.length)
         at = a.start[series] + t
-        flat = series * a.paths * a.count + row
+        flat = series * a.paths * a.length + row
         if given(a.queries):
             source = a.projected + flat * 3 * width + head * a.size
             angles = a.rotary + (a.shared[series] + at) * a.size
@@ -140,8 +140,8 @@ def _exponentiate(scores: Floats, count: int) -> float:
 def attend(a: Attend, task: int, work: Floats) -> None:
     series, head = divmod(task // a.blocks, a.heads)
     first = task % a.blocks * a.block
-    rows = min(a.block, a.paths * a.count - first)
-    flat = series * a.paths * a.count + first
+    rows = min(a.block, a.paths * a.length - first)
+    flat = series * a.paths * a.length + first
     size, wide, width = a.size, round_up(a.size, PANEL), a.heads * a.size
     scores = work
     mixed = scores + a.block * a.stride
@@ -161,8 +161,8 @@ def attend(a: Attend, task: int, work: Floats) -> None:
     own_at = round_up(shared, PANEL)
     row = 0
     while row < rows:
-        path, t = divmod(first + row, a.count)
-        run = min(rows - row, a.count - t)
+        path, t = divmod(first + row, a.length)
+        run = min(rows - row, a.length - t)
         visible = a.start[series] + t + (0 if given(a.ids) else 1)
         most = visible + run - 1
         end = own_at + round_up(most, PANEL)

@@ -68,7 +68,7 @@ class CpuMemory:
             block = _aligned(size, 128)
         else:
             # NumPy asks for huge pages only for large arrays, and streaming from small pages is slower.
-            slab = getattr(self._local, "slab", ())
+            slab: Any = getattr(self._local, "slab", ())
             if size > len(slab):
                 slab = _aligned(max(size, _SLAB), _HUGE_PAGE)
             block, self._local.slab = slab[:size], slab[round_up(size, 128) :]

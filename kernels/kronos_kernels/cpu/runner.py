@@ -21,7 +21,7 @@ from kronos_kernels.cpu.sampling import Sample, sample
 from kronos_kernels.cpu.tokens import Bits, Embed, Move, convert_bits, embed, move
 
 CODES = {layout: code for code, layout in enumerate((Linear, Attend, Store, Norm, Sample, Move, Embed, Bits))}
-CALL_WORDS = 2 + max(len(layout._fields) for layout in CODES)  # code, tasks, arguments
+CALL_WORDS = 2 + max(len(layout.__annotations__) for layout in CODES)  # code, tasks, arguments
 LINE = 16  # words between counters, so that no two share a pair of cache lines
 STOP, _EPOCH, _INSIDE, _JOB = (LINE * i for i in range(4))  # a pool's control words; the epoch is odd during a job
 CONTROL_WORDS = _JOB + 1

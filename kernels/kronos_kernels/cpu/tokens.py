@@ -17,7 +17,7 @@ class Move(NamedTuple):
     tape_paths: int
     tape_length: int
     paths: int
-    count: int
+    length: int
     width: int
     to_tape: int
 
@@ -30,14 +30,14 @@ class Embed(NamedTuple):
     calendar: Floats
     out: Floats
     paths: int
-    count: int
+    length: int
     width: int
 
 
 class Bits(NamedTuple):
     tokens: Ints
     latent: Floats
-    count: int
+    length: int
     bits: int
     coarse_bits: int
     pack: int
@@ -48,16 +48,16 @@ def move(a: Move, task: int) -> None:
     series, path = divmod(task, a.paths)
     slot = a.slots[series] if given(a.slots) else series
     tape = a.tape + ((slot * a.tape_paths + path % a.tape_paths) * a.tape_length + a.first[series]) * a.width
-    values = a.values + task * a.count * a.width
+    values = a.values + task * a.length * a.width
     target, source = (tape, values) if a.to_tape else (values, tape)
-    copy(target, source, a.count * a.width)
+    copy(target, source, a.length * a.width)
 
 
 @native
 def embed(a: Embed, task: int) -> None:
-    for t in range(a.count):
-        row = task * a.count + t
-        stamp = a.stamps + (task // a.paths * a.count + t) * 5
+    for t in range(a.length):
+        row = task * a.length + t
+        stamp = a.stamps + (task // a.paths * a.length + t) * 5
         coarse, fine = a.coarse + a.tokens[2 * row] * a.width, a.fine + a.tokens[2 * row + 1] * a.width
         fields = (stamp[0] + 0, stamp[1] + _HOURS, stamp[2] + _WEEKDAYS, stamp[3] + _DAYS, stamp[4] + _MONTHS)
         for i in range(0, a.width, LANES):
@@ -71,7 +71,7 @@ def embed(a: Embed, task: int) -> None:
 @native
 def convert_bits(a: Bits, task: int) -> None:
     """Signs to tokens if `pack`; otherwise tokens to -1 and 1."""
-    for row in range(task * a.count, (task + 1) * a.count):
+    for row in range(task * a.length, (task + 1) * a.length):
         latent, tokens = a.latent + row * a.bits, a.tokens + 2 * row
         if a.pack:
             code = 0

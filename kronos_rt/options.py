@@ -51,6 +51,15 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def checked_sampling(temperature: float, top_k: int | None, top_p: float) -> Sampling:
+    if not (_is_finite(temperature) and (temperature == 0 or 1e-6 <= temperature <= 1e6)):
+        raise OptionError(f"temperature must be 0 (greedy) or a number from 1e-6 to 1e6, not {temperature!r}")
+    if not (_is_finite(top_p) and 0 < top_p <= 1):
+        raise OptionError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+    top_k = min(whole_number("top_k", 0 if top_k is None else top_k, 0), 2**24)  # past the vocabulary, all are kept
+    return Sampling(float(temperature), top_k, float(top_p))
+
+
 def settle(
     engine: "Engine",
     *,
@@ -70,11 +79,7 @@ def settle(
     usual_temperature, usual_top_p, usual_samples = PRESETS[preset]
     temperature = usual_temperature if temperature is None else temperature
     top_p = usual_top_p if top_p is None else top_p
-    if not (_is_finite(temperature) and (temperature == 0 or 1e-6 <= temperature <= 1e6)):
-        raise OptionError(f"temperature must be 0 (greedy) or a number from 1e-6 to 1e6, not {temperature!r}")
-    if not (_is_finite(top_p) and 0 < top_p <= 1):
-        raise OptionError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-    top_k = min(whole_number("top_k", 0 if top_k is None else top_k, 0), 2**24)  # past the vocabulary, all are kept
+    sampling = checked_sampling(temperature, top_k, top_p)
 
     horizon = DEFAULT_HORIZON if horizon is None else horizon
     horizon = whole_number("horizon", horizon, 1, engine.context, " (the model's context)")
@@ -87,7 +92,7 @@ def settle(
         horizon=horizon,
         samples=whole_number("samples", usual_samples if samples is None else samples, 1, MAX_SAMPLES),
         lookback=whole_number("lookback", lookback, MIN_BARS, engine.max_lookback),
-        sampling=Sampling(float(temperature), top_k, float(top_p)),
+        sampling=sampling,
         seed=whole_number("seed", seed, 0),
         raw=bool(raw),
     )

@@ -96,7 +96,9 @@ def roll(
             # Every position of a slid window sees less than it did, so all are run again: the history once for
             # all paths, then each path's own tokens.
             slid = lengths + index > context
-            prefill_window(session, slots[slid], lengths[slid], [stamps[i] for i in np.flatnonzero(slid)], index)
+            prefill_window(
+                session, slots[slid], lengths[slid], [stamps[i] for i in np.flatnonzero(slid).tolist()], index
+            )
             left = np.full(slid.sum(), context - index)
             session.step(slots[slid], left, index, future[slid, :index], numbers[slid], settings)
             if not slid.all():

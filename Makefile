@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv, apart from gpu-check, which uses the Python that it finds.
+PYTHON ?= python3
+OUT ?= gpu-check
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint exhaustive wheel-check bench gpu-check
+
+demo: .venv/installed
+	@$(BIN)/kronos-rt demo
+
+test: .venv/dev-installed
+	$(BIN)/pytest
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# What is too slow for `make test`: every GPU kernel for every card, and the large shapes' exports.
+exhaustive: .venv/dev-installed .venv/triton-3.6
+	KRONOS_RT_OLD_TRITON=$(CURDIR)/.venv/triton-3.6 $(BIN)/pytest -m exhaustive
+
+wheel-check: .venv/dev-installed
+	.ci/check-install $(CURDIR)/$(BIN)/python
+
+bench: .venv/dev-installed
+	$(BIN)/pytest bench
+
+gpu-check:
+	PYTHONPATH=.:kernels:export:$$PYTHONPATH $(PYTHON) bench/gpu_check.py --output $(OUT)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml setup.py | $(BIN)/python
+	@echo "Installing kronos-rt and PyTorch in .venv, which takes a few minutes"
+	$(PIP) -e .
+	@touch $@
+
+# The reference is the tests' oracle. Its own pins are old, so it comes without them.
+.venv/dev-installed: pyproject.toml setup.py tests/reference.txt | $(BIN)/python
+	$(PIP) -e ".[dev,onnx,dask]"
+	$(PIP) --no-deps --require-hashes -r tests/reference.txt
+	@touch .venv/installed $@
+
+.venv/triton-3.6: | $(BIN)/python
+	$(PIP) --no-deps --target $@ triton==3.6.0

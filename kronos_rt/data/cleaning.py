@@ -181,7 +181,7 @@ def _isolated_ticks(columns: np.ndarray, suspects: list[int], limit: float) -> l
             if abs(after - before) > max(limit * abs(before), _JUMP_MOVES * move):
                 continue
             # The first bar has no close before it, so it is a tick only if the bars after it agree with each other.
-            if good < 0 and (stop > 1 or 2 in suspects[:3]):
+            if good < 0 and (stop > 1 or 2 in suspects[:3] or abs(columns[CLOSE, 1] - after) > limit * abs(after)):
                 break
             top, bottom = max(before, after), min(before, after)
             wild = all(

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from datetime import datetime, timedelta
 from typing import IO, Any
 
 import pandas as pd
@@ -10,31 +9,23 @@ import pandas as pd
 from kronos_rt.data.dates import is_timestamp
 from kronos_rt.data.layout import HEAD_ROWS, find_layout, is_remark
 from kronos_rt.data.names import count_known, listing
-from kronos_rt.data.sheet import Column, ReadOptions, Sheet, from_pandas, to_column
+from kronos_rt.data.sheet import Column, ReadOptions, Sheet, cell_text, from_pandas, to_column
 from kronos_rt.errors import DataError
 
 
-def _text(cell: Any) -> str:
-    if isinstance(cell, float) and cell.is_integer():  # a workbook has no integers
-        return str(int(cell))
-    if isinstance(cell, datetime) and not cell.tzinfo:  # it keeps times as fractions of a day, which fall just short
-        cell = (cell + timedelta(milliseconds=2)).replace(microsecond=0) if cell.microsecond >= 998_000 else cell
-    return "" if cell is None else str(cell)
-
-
 def _from_grid(rows: list[list[Any]], options: ReadOptions, unit: str) -> Sheet | None:
-    layout = find_layout([[_text(cell) for cell in row] for row in rows[:HEAD_ROWS]], options)
+    layout = find_layout([[cell_text(cell) for cell in row] for row in rows[:HEAD_ROWS]], options)
     if layout is None:
         return None
     body, width = rows[layout.start :], len(layout.names)
     for i, row in enumerate(body):
-        if len(row) != width and not is_remark([_text(cell) for cell in row]):
+        if len(row) != width and not is_remark([cell_text(cell) for cell in row]):
             raise DataError(f"{unit} {layout.start + i + 1} has {len(row)} cells, but the others have {width}")
 
     def column(i: int) -> Column:
         cells = [row[i] if len(row) == width and row[i] != "" else None for row in body]
         if not all(cell is None or type(cell) in (int, float) for cell in cells):
-            cells = [None if cell is None else _text(cell) for cell in cells]
+            cells = [None if cell is None else cell_text(cell) for cell in cells]
         return to_column(pd.Series(cells, dtype=object))
 
     return Sheet(layout.names, column, lambda row: f"{unit} {layout.start + row + 1}", layout.headed, layout.symbols)
@@ -48,7 +39,8 @@ def read_workbook(data: IO[bytes], options: ReadOptions) -> Sheet:
         if options.sheet is not None and options.sheet not in book.sheet_names:
             raise DataError(f"there is no sheet {options.sheet!r} among {listing(book.sheet_names)}")
         names = book.sheet_names if options.sheet is None else [options.sheet]
-        grids = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+        pages = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in names}
+        grids = {name: page.to_python(skip_empty_area=False) for name, page in pages.items()}
     except CalamineError as error:
         raise DataError(f"it can't be read as a workbook: {error}") from None
     sheets = {name: sheet for name, grid in grids.items() if (sheet := _from_grid(grid, options, "row"))}
@@ -105,7 +97,8 @@ def _tables(node: Any, path: tuple[str, ...], options: ReadOptions) -> Iterator[
     """Each table in a document, with its path: a frame, or a list of rows that may have no names."""
 
     def names_bars(record: Any) -> bool:
-        return isinstance(record, dict) and count_known(list(_flat(record)), options.columns) >= 4
+        fields = _flat(record).items() if isinstance(record, dict) else ()
+        return count_known([key for key, cell in fields if not isinstance(cell, list)], options.columns) >= 4
 
     def is_plain(cells: Any) -> bool:
         return isinstance(cells, list) and not any(isinstance(cell, list | dict) for cell in cells[:8])
@@ -135,4 +128,7 @@ def _tables(node: Any, path: tuple[str, ...], options: ReadOptions) -> Iterator[
             yield path, pd.DataFrame(list(node.values()), index=list(node), dtype=object)
         else:
             for key, child in node.items():
-                yield from _tables(child, (*path, key), options)
+                for inner, table in _tables(child, (*path, key), options):
+                    times = columns.get("timestamp", ())  # they may stand a level or two above their prices
+                    shared = isinstance(table, pd.DataFrame) and "timestamp" not in table and len(times) == len(table)
+                    yield inner, table.assign(timestamp=times) if shared else table

@@ -1,6 +1,7 @@
 """Where the table is in a grid of cells: below titles, under a header of up to three rows, or under none."""
 
 from collections.abc import Sequence
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from kronos_rt.data.dates import is_timestamp
@@ -34,13 +35,15 @@ def is_remark(row: Row) -> bool:
 
 def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout | None:
     """The layout of a table that starts in these rows, if one does."""
-    first_bar = next((i for i, row in enumerate(rows) if is_bar(row)), len(rows))
-    # The later of equals: a summary above the table may name prices too.
-    known, at = max(((count_known(row, options.columns), i) for i, row in enumerate(rows[:first_bar])), default=(0, 0))
-    if known >= 3:
-        return _headed(rows, at)
-    if first_bar == len(rows):
+    bars = list(islice((i for i, row in enumerate(rows) if is_bar(row)), 3))
+    # The last header before the bars begin in earnest: a summary above the table may name prices too.
+    above_bars = rows[: bars[2]] if len(bars) == 3 else rows
+    known = [0 if i in bars else min(count_known(row, options.columns), 4) for i, row in enumerate(above_bars)]
+    if max(known, default=0) >= 3:
+        return _headed(rows, rows.index(rows[max(range(len(known)), key=lambda i: (known[i], i))]))
+    if not bars:
         return None
+    first_bar = bars[0]
     width = len(rows[first_bar])
     start = first_bar
     while start and not is_remark(rows[start - 1]):  # a damaged first bar is an error, not a title
@@ -55,15 +58,21 @@ def _headed(rows: Sequence[Row], at: int) -> Layout:
     names, start, symbols = [cell.strip() for cell in rows[at]], at + 1, None
     for i in (at - 1, at + 1):  # pandas writes a row for each level of the columns...
         row = rows[i] if 0 <= i < len(rows) else ()
-        if len(row) != len(names) or filled(row[1:]) < len(row) - 1 or is_timestamp(row[0]):
+        if len(row) != len(names) or not filled(row[1:2]) or is_timestamp(row[0]):
             continue
-        side_by_side = len(set(names[1:])) < len(names) - 1 and 1 < len(set(row[1:])) <= len(row) // 4
+        prices, owners = _unmerged(names[1:]), _unmerged(row[1:])
+        # Each of several symbols has each of the names, once.
+        side_by_side = 1 < len(set(owners)) == len(set(zip(prices, owners, strict=True))) / len(set(prices))
         if side_by_side or row[0].strip().lower() in ("ticker", "tickers", "symbol", "symbols"):
-            symbols, start = ["", *(cell.strip() for cell in row[1:])], max(start, i + 1)
-            names[0] = "timestamp"
+            names, symbols, start = ["timestamp", *prices], ["", *owners], max(start, i + 1)
     # ...and one more for the name of the index. Other files have a row of units, or of names in another language.
     while start < min(at + 3, len(rows)) and not any(is_number(c) or is_timestamp(c) for c in rows[start]):
         if len(rows[start]) == len(names):
             names = [name or below.strip() for name, below in zip(names, rows[start], strict=True)]
         start += 1
     return Layout(names, start, True, symbols)
+
+
+def _unmerged(cells: Row) -> list[str]:
+    """A workbook writes a heading that spans columns in the first of them only."""
+    return list(accumulate((cell.strip() for cell in cells), lambda left, cell: cell or left))

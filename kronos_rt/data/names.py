@@ -15,7 +15,7 @@ _NAMES = {
     "symbol": "symbol ticker tscode code stockcode 股票代码 证券代码 代码 代碼 合约代码 symbolcode "
     "tradingsymbol sym secid instrument instrumentid orderbookid uniqueid itemid "
     "pair asset stock security ric isin name 股票名称 名称 market",
-    "timestamp": "timestamp timestamps datetime opentime timeopen starttime timeperiodstart tradetime unix unixtime "
+    "timestamp": "opentime timeopen timestamp timestamps datetime starttime timeperiodstart tradetime unix unixtime "
     "unixtimestamp epoch ts tsevent windowstart localtime gmttime utctime timestamputc datetimeutc candledatetimeutc "
     "日期时间 交易时间 date tradedate tradingdate tradingday dtyyyymmdd day 日期 交易日期 交易日 日付 날짜 일자 datum "
     "fecha data дата ds dt begin start time 时间 時間 t closetime endtime",

@@ -1,5 +1,6 @@
 """A sheet's columns, identified and parsed. Rows stay in the source's order."""
 
+import unicodedata
 from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from kronos_rt.data import roles
 from kronos_rt.data.names import NUMERIC_ROLES, Match, listing, match_columns
 from kronos_rt.data.numbers import parse_numbers, settle_decimal
 from kronos_rt.data.series import PRICES
-from kronos_rt.data.sheet import Column, ReadOptions, Sheet, arrow, is_text
+from kronos_rt.data.sheet import Column, ReadOptions, Sheet, arrow, cell_text, is_text
 from kronos_rt.data.times import TimeReader
 from kronos_rt.errors import DataError
 
@@ -129,16 +130,13 @@ def _symbols(
     cells: pa.ChunkedArray, name: str, locate: Callable[[int], str]
 ) -> tuple[list[str], np.ndarray] | tuple[None, None]:
     encoded = cells.dictionary_encode("encode").combine_chunks()
-    written = [
-        "" if cell is None else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
-        for cell in encoded.dictionary.to_pylist()
-    ]
+    written = [unicodedata.normalize("NFKC", cell_text(cell)).strip() for cell in encoded.dictionary.to_pylist()]
     symbols, codes = list(dict.fromkeys(written)), encoded.indices.to_numpy()
     if symbols == [""]:
         return None, None
     if "" in symbols:
         raise DataError(f"{locate((codes == written.index('')).argmax())}, column {name!r}: the symbol is missing")
-    if len(symbols) < len(written):  # the same but for padding
+    if len(symbols) < len(written):  # the same but for padding or the width of its letters
         positions = {symbol: i for i, symbol in enumerate(symbols)}
         codes = np.array([positions[symbol] for symbol in written])[codes]
     return symbols, codes

@@ -55,7 +55,7 @@ def label_by_position(sheet: Sheet, match: Match, time: int) -> tuple[dict[str, 
     numeric = [i for i in cells if i > time and _mostly(is_number, cells[i])]
     found = {}
     after = cells.get(time + 1, [])
-    compact = len(numeric) > 4 and _is_compact_clock(after, cells.get(time + 2, []), first_cells(sheet, time))
+    compact = len(numeric) > 4 and _is_compact_clock(after, first_cells(sheet, time))
     if compact or _mostly(lambda cell: ":" in cell and read_clock(cell), after):
         found["time"] = time + 1
     # Six digits are a stock's code in Shanghai, Shenzhen and Seoul, if they don't count the rows.
@@ -66,48 +66,60 @@ def label_by_position(sheet: Sheet, match: Match, time: int) -> tuple[dict[str, 
     return found, [i for i in numeric if i not in found.values()]
 
 
-def _is_compact_clock(cells: list[str], next_cells: list[str], dates: list[str]) -> bool:
-    """Whether digits after a date are times such as 093000: dates repeat, or prices follow that have decimals."""
-    if not cells or not all(cell.isdigit() and len(cell) <= 6 and cell[-2:] < "60" for cell in cells):
+def _is_compact_clock(cells: list[str], dates: list[str]) -> bool:
+    """Whether digits after a date are times such as 093000: the dates repeat, or the digits are padded."""
+    if not cells or not all(cell.isdigit() and len(cell) <= 6 and cell[-2:].zfill(2) < "60" for cell in cells):
         return False
-    return max(map(len, dates)) <= 10 and len(set(dates)) < len(dates) and cells != next_cells
+    return max(map(len, dates)) <= 10 and (2 * len(set(dates)) <= len(dates) or cells[0].startswith("0"))
 
 
 def label_numbers(numeric: list[int], numbers: Numbers, newest_first: bool) -> dict[str, int]:
     """Prices, volume and amount among unnamed columns. Exchanges order prices in several ways, but a candle tells."""
-    if len(numeric) < 4:
-        raise DataError("there is no header, and fewer than four columns of prices: name them in `columns`")
     sample = {i: numbers(i)[:_SAMPLE][:: -1 if newest_first else 1] for i in numeric[:8]}
-    whole = np.isfinite(sum(sample[i] for i in numeric[:4]))
-    sample = {i: values[whole] for i, values in sample.items()}
-
-    def valid(order: Sequence[int]) -> int:
-        opens, highs, lows, closes = (sample[i] for i in order)
-        return int(((highs >= np.maximum(opens, closes)) & (lows <= np.minimum(opens, closes))).sum())
-
-    order = max(permutations(numeric[:4]), key=valid)  # the first of equals keeps open before close
-    if valid(order) < 0.9 * np.count_nonzero(whole):
-        raise DataError("there is no header, and the first four numbers are not candles: name them in `columns`")
-    opens, highs, lows, closes = (sample[i] for i in order)
-    # A bar opens near the close before it, not the other way round.
-    if len(opens) > 8 and np.abs(closes[1:] - opens[:-1]).mean() < 0.7 * np.abs(opens[1:] - closes[:-1]).mean():
-        order = (order[3], order[1], order[2], order[0])
+    order = next(filter(None, (_candle(sample, numeric[at : at + 4]) for at in range(len(sample) - 3))), None)
+    if order is None:
+        raise DataError("there is no header, and the numbers are not candles: name the prices in `columns`")
     found = dict(zip(PRICES, order, strict=True))
+    _, highs, lows, closes = (sample[i] for i in order)
 
     def follows_price(values: np.ndarray) -> bool:  # an average or an adjusted close
         with np.errstate(all="ignore"):
             ratios = values / closes
-            return bool(
-                np.mean((ratios > 0) & (np.abs(ratios / np.roll(ratios, 1) - 1) < 0.02)) > 0.8 and np.ptp(values)
-            )
+            inside = (values >= lows) & (values <= highs)
+            steady = (np.abs(ratios[1:] / ratios[:-1] - 1) < 0.02) & (values[1:] != values[:-1])
+        return bool(inside.mean() > 0.8 or (len(steady) > 4 and steady.mean() > 0.6))
 
-    rest = [i for i in numeric[4:8] if not follows_price(sample[i])]
-    if rest:
-        found["volume"] = rest[0]
-        amounts = [i for i in rest[1:] if _price_share(sample[i], sample[rest[0]], lows, highs) > 0.8]
-        if amounts:
+    rest = [i for i in sample if i not in order and not follows_price(sample[i])]
+    if volumes := [i for i in rest if i > max(order)]:
+        found["volume"] = volumes[0]
+        if amounts := [
+            i for i in rest if i != volumes[0] and _price_share(sample[i], sample[volumes[0]], lows, highs) > 0.8
+        ]:
             found["amount"] = amounts[0]
     return found
+
+
+def _candle(sample: dict[int, np.ndarray], four: list[int]) -> tuple[int, ...] | None:
+    """Four columns in the order open, high, low, close, if they are those."""
+    whole = np.logical_and.reduce([np.isfinite(sample[i]) for i in four])
+    values = {i: sample[i][whole] for i in four}
+
+    def valid(order: Sequence[int]) -> int:
+        opens, highs, lows, closes = (values[i] for i in order)
+        return int(((highs >= np.maximum(opens, closes)) & (lows <= np.minimum(opens, closes))).sum())
+
+    order = max(permutations(four), key=valid)  # the first of equals keeps open before close
+    if not valid(order) or valid(order) < 0.9 * whole.sum():
+        return None
+    opens, highs, lows, closes = (values[i] for i in order)
+    # A volume is above every price, and a flag below, but a bar's range is about as large as its moves.
+    moves = np.abs(np.diff(closes, prepend=opens[0])).mean()
+    if np.median(highs - lows) > max(10 * moves, 0.5 * np.median(np.abs(closes))):
+        return None
+    # A bar opens near the close before it, not the other way round.
+    if len(opens) > 8 and np.median(np.abs(closes[1:] - opens[:-1])) < 0.6 * np.median(np.abs(opens[1:] - closes[:-1])):
+        return order[3], order[1], order[2], order[0]
+    return order
 
 
 def _price_share(amounts: np.ndarray, volumes: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> float:

@@ -118,7 +118,7 @@ class Monthly:
 def timetable_instants(series: Series) -> np.ndarray:
     """The instants that show a series' timetable: the recent ones, without the filler of closed hours."""
     instants = series.instants
-    start = min(int(instants.searchsorted(instants[-1] - _SEASONS)), max(len(instants) - 64, 0))
+    start = min(int(instants.searchsorted(instants[-1] - _SEASONS)), max(len(instants) - 100, 0))
     recent = series.cut(max(start, len(instants) - _MOST_BARS), None)
     traded = recent.columns[VOLUME] > 0
     if traded.all() or np.count_nonzero(traded) < 2:
@@ -132,7 +132,7 @@ def infer_schedule(instants: np.ndarray, zone: str | None = None, calendar: str 
     market = exchange(calendar, int(instants[-1])) if calendar else None
     if size < 23 * HOUR:
         return _intraday(instants, size, zone, market)
-    instants = instants[-130:]
+    instants = instants[-200:]
     walls = to_wall(instants, zone)
     days, times = np.divmod(walls, DAY)
     time = int(times[-1])

@@ -60,6 +60,13 @@ def is_text(column: Column) -> bool:
     return not isinstance(column, np.ndarray) and column.type in (pa.string(), pa.large_string())
 
 
+def cell_text(cell: Any) -> str:
+    """A Python value as a text file would have it."""
+    if isinstance(cell, float) and cell.is_integer():  # a workbook has no integers, nor has a column with a NaN
+        return str(int(cell))
+    return "" if cell is None or cell is pd.NaT else str(cell)
+
+
 def _plain(column: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
     column = pa.chunked_array([column]) if isinstance(column, pa.Array) else column
     if pa.types.is_dictionary(column.type):
@@ -78,7 +85,7 @@ def to_column(values: pd.Series | pd.Index) -> Column:
             return _plain(pa.array(values, from_pandas=True))
         except (pa.ArrowException, OverflowError):
             pass
-    return pa.chunked_array([[None if cell is None or cell is pd.NaT else str(cell) for cell in values]], pa.string())
+    return pa.chunked_array([[cell_text(cell) or None for cell in values]], pa.string())
 
 
 def from_pandas(frame: pd.DataFrame) -> Sheet:

@@ -11,9 +11,10 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.csv
 
+from kronos_rt.data.dates import is_timestamp
 from kronos_rt.data.layout import HEAD_ROWS, Layout, Row, filled, find_layout, is_bar, is_remark
 from kronos_rt.data.names import NUMERIC_ROLES, match_columns
-from kronos_rt.data.numbers import decimal_shown
+from kronos_rt.data.numbers import decimal_shown, is_number
 from kronos_rt.data.sheet import ReadOptions, Sheet
 from kronos_rt.errors import DataError
 
@@ -34,6 +35,8 @@ def read_delimited(opener: Opener, options: ReadOptions) -> Sheet:
     widths = Counter(len(row) for row in body if not is_remark(row))
     width = widths.most_common(1)[0][0] if widths else len(layout.names)
     sample = [row for row in body if len(row) == width]
+    if width == len(layout.names) + 1 and filled(sample[0][-1:]) and _lacks_time(layout, sample[0], options):
+        layout = layout._replace(names=["", *layout.names])  # R gives its row names no heading
     # One of the header and the rows may end in a delimiter. Any other difference would shift the columns.
     if layout.headed and (filled(layout.names[width:]) or any(filled(row[len(layout.names) :]) for row in sample)):
         line = rows.index(sample[0]) + 1
@@ -91,6 +94,11 @@ def read_delimited(opener: Opener, options: ReadOptions) -> Sheet:
     raise DataError(f"it can't be read as a table: {failure[:200]}")
 
 
+def _lacks_time(layout: Layout, row: Row, options: ReadOptions) -> bool:
+    named = match_columns(layout.names, options.columns).first("timestamp") is not None
+    return layout.headed and not named and is_timestamp(row[0]) and is_number(row[1])
+
+
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
 
@@ -102,7 +110,7 @@ def _find_dialect(lines: list[str], options: ReadOptions) -> tuple[str, list[lis
     present = [delimiter for delimiter in _DELIMITERS if any(delimiter in line for line in lines)]
     if len(present) > 1:
         present.sort(key=lambda delimiter: -sum(map(is_bar, grid(delimiter, lines[-20:]))))
-    for delimiter in present:
+    for delimiter in [*present, " "]:
         rows = grid(delimiter, lines)
         if layout := find_layout(rows, options):
             return delimiter, rows, layout

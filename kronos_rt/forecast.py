@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kronos_rt.data.clock import format_instant
+from kronos_rt.data.clock import format_instant, to_wall
 from kronos_rt.data.scaling import clipped
 from kronos_rt.data.series import CLOSE, COLUMNS, Changes
 from kronos_rt.errors import OptionError
@@ -77,6 +77,11 @@ class Forecast:
         """int64 [series, horizon]: nanoseconds since 1970, in UTC if the bars have a zone and else on their clock."""
         return np.array([origin.future for origin in self.origins])
 
+    @property
+    def timestamps(self) -> np.ndarray:
+        """datetime64 [series, horizon]: the same on the bars' wall clock."""
+        return np.array([to_wall(origin.future, origin.zone) for origin in self.origins]).view("M8[ns]")
+
     @cached_property
     def last_close(self) -> np.ndarray:
         """[series]"""
@@ -142,6 +147,16 @@ class Forecast:
     def reliable(self) -> np.ndarray:
         """bool [series]: False where the model could not see the history properly. `health` says why."""
         return np.array([not doubt for doubt in self._doubts])
+
+    @property
+    def clipped(self) -> np.ndarray:
+        """bool [series]: whether a price of the last bar is beyond what the model can see."""
+        return np.array([clipped(origin.history.values[-1:], origin.stats)[0, :4].any() for origin in self.origins])
+
+    @property
+    def stats_age(self) -> np.ndarray:
+        """int [series]: bars since the normalisation's statistics were taken; above 0 only in a stream."""
+        return np.array([origin.stats_age for origin in self.origins])
 
     @property
     def notes(self) -> list[str]:
@@ -247,6 +262,8 @@ def counted(count: int, noun: str) -> str:
 
 def _doubt(origin: Origin) -> str:
     """Why the forecast can't be trusted, if it can't."""
+    if origin.doubt:
+        return origin.doubt
     if origin.is_clipped:
         return "the last close is more than 5 deviations from the history's mean, beyond what the model can see"
     if origin.history.changes.repaired_bars > _MOST_REPAIRS * len(origin.history.instants):

@@ -1,7 +1,7 @@
 """From a series to where its forecast starts, and from there to finished paths. NumPy only."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,14 +9,23 @@ from kronos_rt.data.cleaning import recent_history
 from kronos_rt.data.clock import calendar_fields, format_instant
 from kronos_rt.data.scaling import Statistics, clipped, denormalise, finish_paths, normalise, statistics
 from kronos_rt.data.series import CLOSE, MIN_BARS, History, Series
-from kronos_rt.engine.job import Window, draw_uniforms
+from kronos_rt.engine.job import Rollout, Sampling, Window, draw_uniforms
 from kronos_rt.errors import DataError
 from kronos_rt.options import Settings
 
-if TYPE_CHECKING:
-    from kronos_rt.engine.core import Engine
-
 _LARGEST = 1e100  # squares and products of larger numbers overflow
+
+
+class Forecaster(Protocol):
+    """An engine, or a stream's caches."""
+
+    def forecast(
+        self,
+        windows: Sequence[Window],
+        uniforms: np.ndarray,
+        sampling: Sampling,
+        progress: Callable[[int], object] | None,
+    ) -> Rollout: ...
 
 
 class Origin(NamedTuple):
@@ -28,6 +37,7 @@ class Origin(NamedTuple):
     stats: Statistics  # what the history is normalised with
     future: np.ndarray  # int64 [horizon]: the instants to forecast
     stats_age: int = 0  # bars since the statistics were taken; above 0 only in a stream
+    doubt: str = ""  # a stream's reason not to trust the history
 
     @property
     def last_close(self) -> float:
@@ -70,7 +80,7 @@ def make_origin(series: Series, history: History, future: np.ndarray) -> Origin:
 
 
 def sample_paths(
-    engine: "Engine",
+    engine: Forecaster,
     origins: Sequence[Origin],
     settings: Settings,
     progress: Callable[[int], object] | None = None,

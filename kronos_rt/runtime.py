@@ -16,6 +16,7 @@ from kronos_rt.model.sources import Source
 from kronos_rt.options import settle, whole_number
 from kronos_rt.origin import make_origin, sample_paths
 from kronos_rt.progress import progress_bar
+from kronos_rt.stream import FREE_POSITIONS, Stream
 from kronos_rt.universe import plan, read_future, require_some, select
 
 log = logging.getLogger("kronos_rt")
@@ -140,6 +141,46 @@ class Runtime:
             raise DataError(str(left_out[0]))
         nothing = np.empty(0, np.int64)
         return self.engine.embed([make_origin(series, history, nothing).window() for series, history in usable])
+
+    def stream(
+        self,
+        bars: Any,
+        horizon: int = 1,
+        *,
+        samples: int | None = None,
+        lookback: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        preset: str | None = None,
+        seed: int = 0,
+        calendar: str | None = None,
+        calibration: Any = None,
+        clean: bool = True,
+        raw: bool = False,
+    ) -> Stream:
+        """Follow one symbol or many bar by bar, from this history on. The options are those of `forecast`.
+
+        By default the lookback leaves 64 bars of the context free, for the window to grow into.
+        """
+        horizon = whole_number("horizon", horizon, 1, self.context - MIN_BARS, " (the context, less some history)")
+        settings = settle(
+            self.engine,
+            horizon=horizon,
+            samples=samples,
+            lookback=max(self.context - horizon - FREE_POSITIONS, MIN_BARS) if lookback is None else lookback,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            preset=preset,
+            seed=seed,
+            raw=raw,
+        )
+        return Stream.open(self.engine, bars, settings, bool(clean), calendar, calibration)
+
+    def restore(self, path: Source) -> Stream:
+        """Go on with the stream that `Stream.save` wrote."""
+        return Stream.restore(self.engine, path)
 
     def warmup(
         self, *, series: int = 1, lookback: int | None = None, horizon: int | None = None, samples: int | None = None

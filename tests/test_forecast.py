@@ -117,6 +117,7 @@ def test_the_model_sees_the_wall_clock(rt):
     ]
     np.testing.assert_array_equal(greedy[0].paths, greedy[1].paths)
     assert not np.array_equal(greedy[0].paths, greedy[2].paths)
+    np.testing.assert_array_equal(greedy[1].timestamps[0], greedy[0].to_frame()["timestamp"])
     assert str(greedy[1].to_frame()["timestamp"].dt.tz) == "Asia/Tokyo"
 
 

@@ -1,5 +1,6 @@
 """Where the table is in a grid of cells: below titles, under a header of up to three rows, or under none."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -30,7 +31,11 @@ def is_bar(row: Row) -> bool:
 
 def is_remark(row: Row) -> bool:
     """Whether a row is a title, a comment or a footer, which holds too few numbers to be part of a bar."""
-    return sum(map(is_number, row)) < 2 or row[0].lstrip().startswith("#")
+    # Split further, so that a bar with another delimiter, or many swallowed by a stray quote, are not skipped.
+    pieces = re.split(r"[;\t|\n]", ";".join(row).replace(",", ";") if "\n" in "".join(row) else ";".join(row))
+    if [piece for piece in pieces if piece] == [str(i) for i in range(filled(row))]:
+        return True  # blank, or the positions that pandas writes for columns with no names
+    return sum(map(is_number, pieces)) < 2 or row[0].lstrip().startswith("#")
 
 
 def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout | None:
@@ -49,7 +54,7 @@ def find_layout(rows: Sequence[Row], options: ReadOptions) -> Layout | None:
     while start and not is_remark(rows[start - 1]):  # a damaged first bar is an error, not a title
         start -= 1
     above = next((i for i in reversed(range(start)) if filled(rows[i])), None)
-    if above is not None and filled(rows[above]) >= 5 and not any(map(is_timestamp, rows[above])):
+    if above is not None and filled(rows[above]) >= 5 and not any(is_number(c) or is_timestamp(c) for c in rows[above]):
         return _headed(rows, above)
     return Layout([str(i) for i in range(width)], start, False)
 

@@ -14,7 +14,7 @@ from kronos_rt.errors import DataError, OptionError
 _NAMES = {
     "symbol": "symbol ticker tscode code stockcode 股票代码 证券代码 代码 代碼 合约代码 symbolcode "
     "tradingsymbol sym secid instrument instrumentid orderbookid uniqueid itemid "
-    "pair asset stock security ric isin name 股票名称 名称 market",
+    "pair asset stock security ric isin name 股票名称 名称",
     "timestamp": "opentime timeopen timestamp timestamps datetime starttime timeperiodstart tradetime unix unixtime "
     "unixtimestamp epoch ts tsevent windowstart localtime gmttime utctime timestamputc datetimeutc candledatetimeutc "
     "日期时间 交易时间 date tradedate tradingdate tradingday dtyyyymmdd day 日期 交易日期 交易日 日付 날짜 일자 datum "
@@ -43,7 +43,9 @@ _RANKS = {role: {name: rank for rank, name in enumerate(names.split())} for role
 ROLES = tuple(_NAMES)
 NUMERIC_ROLES = ROLES[3:]
 _DOUBTFUL = {"turnover", "value"}  # an amount in some files, a rate or anything else in others
-_NOT_A_UNIT = re.compile(r"%|adj|复权|prev|rate|ratio|change|chg|avg|average|weighted|^[se]?ma\d*$|^\d+$")
+_NOT_A_UNIT = re.compile(
+    r"%|adj|复权|prev|rate|ratio|change|chg|avg|average|weighted|^([se]?ma\d*|\d+|buy|sell|up|down|delta|osc)$"
+)
 _PRICE_WORDS = {word: role for role in PRICES for word in (role, role[0])} | {"volume": "volume", "v": "volume"}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kronos_rt.data.sheet import Column, is_text
+from kronos_rt.data.sheet import Column, is_text, joined
 from kronos_rt.errors import DataError
 
 BLANKS = ("", "null", "nan", "na", "n/a", "n.a.", "#n/a", "<na>", "none", "nat", "\\n", "-", "--", "\u2013", "\u2014")
@@ -74,7 +74,7 @@ def parse_numbers(column: Column, decimal: str, name: str, locate: Callable[[int
         column = column.cast(pa.string())  # the direct cast is a last digit off
     elif not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
         raise DataError(f"column {name!r} holds {column.type}, not numbers")
-    return column.cast(pa.float64(), safe=False).to_numpy()
+    return joined(column.cast(pa.float64(), safe=False))
 
 
 def without_blanks(column: pa.ChunkedArray, *more: str) -> pa.ChunkedArray:

@@ -13,7 +13,7 @@ from kronos_rt.data import roles
 from kronos_rt.data.names import NUMERIC_ROLES, Match, listing, match_columns
 from kronos_rt.data.numbers import parse_numbers, settle_decimal
 from kronos_rt.data.series import PRICES
-from kronos_rt.data.sheet import Column, ReadOptions, Sheet, arrow, cell_text, is_text
+from kronos_rt.data.sheet import Column, ReadOptions, Sheet, arrow, cell_text, for_columns, is_text
 from kronos_rt.data.times import TimeReader
 from kronos_rt.errors import DataError
 
@@ -67,7 +67,9 @@ def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
     else:
         found = {role: i for role, i in found.items() if role not in ("volume", "amount")}
         found |= roles.choose_volumes(match, sheet.names, numbers, found)
-    values = {role: numbers(found[role]) for role in NUMERIC_ROLES if role in found}
+    positions = {role: found[role] for role in NUMERIC_ROLES if role in found}
+    plain = isinstance(column(found["close"]), np.ndarray)
+    values = for_columns(numbers, positions, 0 if plain else len(column(found["close"])))
     if (factors := values.pop("adj_factor", None)) is not None:
         values.setdefault("adj_close", values["close"] * factors)
 
@@ -130,7 +132,7 @@ def _symbols(
     cells: pa.ChunkedArray, name: str, locate: Callable[[int], str]
 ) -> tuple[list[str], np.ndarray] | tuple[None, None]:
     encoded = cells.dictionary_encode("encode").combine_chunks()
-    written = [unicodedata.normalize("NFKC", cell_text(cell)).strip() for cell in encoded.dictionary.to_pylist()]
+    written = [unicodedata.normalize("NFKC", cell_text(cell)).strip(' \t"') for cell in encoded.dictionary.to_pylist()]
     symbols, codes = list(dict.fromkeys(written)), encoded.indices.to_numpy()
     if symbols == [""]:
         return None, None

@@ -10,7 +10,7 @@ from kronos_rt.data.dates import is_timestamp, read_clock
 from kronos_rt.data.names import Match, listing
 from kronos_rt.data.numbers import BLANKS, is_number
 from kronos_rt.data.series import PRICES
-from kronos_rt.data.sheet import Sheet, arrow
+from kronos_rt.data.sheet import Sheet, arrow, cell_text
 from kronos_rt.errors import DataError
 
 Numbers = Callable[[int], np.ndarray]  # a column's parsed values, by position
@@ -19,7 +19,7 @@ _SAMPLE = 500  # rows that are enough to judge by
 
 def first_cells(sheet: Sheet, i: int) -> list[str]:
     """A column's first values that are not blank, as text."""
-    cells = (str(cell).strip() for cell in arrow(sheet.column(i)[:50]).to_pylist() if cell is not None)
+    cells = (cell_text(cell).strip() for cell in arrow(sheet.column(i)[:50]).to_pylist())
     return [cell for cell in cells if cell.lower() not in BLANKS]
 
 
@@ -149,7 +149,12 @@ def choose_volumes(match: Match, names: Sequence[str], numbers: Numbers, prices:
 
     volume, lows, highs = sample(found["volume"]), sample(prices["low"]), sample(prices["high"])
     for i in amounts:
-        amount = sample(i)
+        try:
+            amount = sample(i)
+        except DataError:
+            if i in match.doubtful:  # such as a turnover of "0.5%"
+                continue
+            raise
         if _price_share(amount, volume, lows, highs) > 0.8:
             return found | {"amount": i}
         if "volume" not in match.by_hand and _price_share(volume, amount, lows, highs) > 0.8:

@@ -133,6 +133,8 @@ def infer_schedule(instants: np.ndarray, zone: str | None = None, calendar: str 
     if size < 23 * HOUR:
         return _intraday(instants, size, zone, market)
     instants = instants[-200:]
+    if market and zone:  # midnight in Shanghai is the day before in UTC
+        zone = max((zone, market.zone), key=lambda clock: market.trades_on(to_wall(instants, clock)).sum())
     walls = to_wall(instants, zone)
     days, times = np.divmod(walls, DAY)
     time = int(times[-1])
@@ -142,8 +144,8 @@ def infer_schedule(instants: np.ndarray, zone: str | None = None, calendar: str 
         time = _commonest(times[-5:])
     if size >= 27 * DAY:
         return _monthly(days, time, zone, market)
-    if size > 1.5 * DAY and abs(size - WEEK) > DAY and (np.diff(days) == days[-1] - days[-2]).all():
-        return Regular(int(days[-1] - days[-2]) * DAY)
+    if size > WEEK + DAY or (1.5 * DAY < size < WEEK - DAY and (np.diff(days) == days[-1] - days[-2]).all()):
+        return Regular(_commonest(np.diff(days)) * DAY)
     weekdays = (days + EPOCH_WEEKDAY) % 7
     if abs(size - WEEK) <= DAY:
         weekday = _commonest(weekdays)

@@ -1,6 +1,7 @@
 """What every source is turned into first: named columns of whatever it holds."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -54,6 +55,20 @@ class Sheet:
 def arrow(column: Column) -> pa.ChunkedArray:
     """A column in Arrow's form."""
     return pa.chunked_array([pa.array(column, from_pandas=True)]) if isinstance(column, np.ndarray) else column
+
+
+def joined(column: pa.ChunkedArray) -> np.ndarray:
+    """Numbers in one array. Joined by NumPy, they are memory that a frame can keep without a second copy."""
+    chunks = [chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks]
+    return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
+
+
+def for_columns(work: Callable[[Any], np.ndarray], columns: Mapping[str, Any], rows: int) -> dict[str, np.ndarray]:
+    """Do the same to each column; to long ones, on as many cores as Arrow reads with."""
+    if rows < 200_000:
+        return {name: work(column) for name, column in columns.items()}
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return dict(zip(columns, pool.map(work, columns.values()), strict=True))
 
 
 def is_text(column: Column) -> bool:

@@ -87,6 +87,6 @@ def _read(opener: Opener, suffix: str, options: ReadOptions) -> Sheet:
     with open_text(opener, options.encoding) as text:
         start = text.read(64)
         # A pipe has no extension, and a header such as [Date] starts with a bracket too.
-        if suffix in (".json", ".jsonl", ".ndjson") or (not suffix and re.match(r"\s*(\{|\[\s*[\[{\d])", start)):
+        if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\{\s*"|\[\s*([\[{]|\d{9}))', start):
             return read_json(start + text.read(), options)
     return read_delimited(opener, options)

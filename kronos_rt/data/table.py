@@ -12,6 +12,7 @@ import pyarrow as pa
 from kronos_rt.data.clock import HOUR, format_instant, zone_info
 from kronos_rt.data.parsing import Rows
 from kronos_rt.data.series import COLUMNS, PRICES, Series
+from kronos_rt.data.sheet import for_columns
 from kronos_rt.errors import DataError
 
 
@@ -49,13 +50,11 @@ class Table:
         return [whole.cut(*rows)._replace(symbol=symbol) for symbol, rows in zip(self.symbols, bounds, strict=True)]
 
     def to_frame(self) -> pd.DataFrame:
-        columns = {"timestamp": timestamps(self.instants, self.zone), **self.numbers}
+        columns = {"timestamp": timestamps(self.instants, self.zone)}
+        columns |= {name: _owned(array) for name, array in self.numbers.items()}
         if self.symbols is not None:
             codes = np.repeat(np.arange(len(self.symbols), dtype=np.int32), np.diff(self.bounds))
             columns = {"symbol": labels(self.symbols, codes), **columns}
-        # Read-only arrays are views of the caller's frame or of Arrow's memory; the new frame must own its own.
-        for name, array in self.numbers.items():
-            columns[name] = array if array.flags.writeable and array.flags.owndata else array.copy()
         return pd.DataFrame(columns, copy=False)
 
 
@@ -66,8 +65,13 @@ def labels(texts: Sequence[str | None], codes: np.ndarray) -> pd.api.extensions.
 
 def timestamps(instants: np.ndarray, zone: str | None) -> pd.DatetimeIndex:
     """Instants as pandas holds them."""
-    index = pd.DatetimeIndex(instants.view("M8[ns]"), copy=True)
-    return index if zone is None else index.tz_localize("UTC").tz_convert(zone_info(zone))
+    kind = "M8[ns]" if zone is None else pd.DatetimeTZDtype("ns", zone_info(zone))
+    return pd.DatetimeIndex(_owned(instants), dtype=kind, copy=False)
+
+
+def _owned(array: np.ndarray) -> np.ndarray:
+    """A view of the caller's frame or of Arrow's memory is copied: a new frame must be free to change."""
+    return array if array.flags.writeable and array.flags.owndata else array.copy()
 
 
 def build_table(rows: Rows, drop_partial: bool) -> Table:
@@ -108,8 +112,8 @@ def build_table(rows: Rows, drop_partial: bool) -> Table:
         return array if order is None else array[order]
 
     if not _is_increasing(kept(instants), None if codes is None else kept(codes)):
-        order = kept(np.arange(len(instants)))
-        order = order[_sorting(instants[order], None if codes is None else codes[order])]
+        sorting = _sorting(kept(instants), None if codes is None else kept(codes))
+        order = sorting if order is None else order[sorting]
         times = instants[order]
         twins = np.flatnonzero(times[1:] == times[:-1])
         if codes is not None:
@@ -120,15 +124,16 @@ def build_table(rows: Rows, drop_partial: bool) -> Table:
             differ |= (values[first] != values[second]) & ~(np.isnan(values[first]) & np.isnan(values[second]))
         if differ.any():
             note(second[differ], "{} and {} are different bars at {when}" + _hint(rows, first[differ]), first[differ])
-        order = np.delete(order, twins + 1)
+        order = np.delete(order, twins + 1) if len(twins) else order
 
-    table = {role: kept(values) for role, values in numbers.items()}
+    table = for_columns(kept, numbers, 0 if order is None else len(order))
     if np.count_nonzero(table["high"][-200:] < table["low"][-200:]) > 0.8 * len(table["low"][-200:]):
         raise DataError(f"{rows.names['high']!r} is below {rows.names['low']!r}: name the right columns in `columns`")
     count = len(table["close"])
     if not count and not faults:
         raise DataError("there are no bars: no row has all four prices")
-    bounds = np.array([0, count]) if codes is None else kept(codes).searchsorted(np.arange(len(rows.symbols or ()) + 1))
+    numbering = np.arange(len(rows.symbols or ()) + 1, dtype=np.int32)
+    bounds = np.array([0, count]) if codes is None else kept(codes).searchsorted(numbering)
     return Table(rows.symbols, bounds, kept(instants), rows.zone, table, faults, dropped, rows)
 
 
@@ -141,10 +146,13 @@ def _is_increasing(instants: np.ndarray, codes: np.ndarray | None) -> bool:
 
 def _sorting(instants: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
     """The stable order by symbol and time. Stable sorts take sorted or reversed runs, and short codes, in one pass."""
-    order = np.argsort(instants, kind="stable")
     if codes is None:
-        return order
-    return order[np.argsort(codes[order].astype(np.min_scalar_type(codes.max())), kind="stable")]
+        return np.argsort(instants, kind="stable")
+    codes = codes.astype(np.min_scalar_type(codes.max()))
+    if (instants[1:] >= instants[:-1]).all():
+        return np.argsort(codes, kind="stable")
+    order = np.argsort(instants, kind="stable")
+    return order[np.argsort(codes[order], kind="stable")]
 
 
 def _hint(rows: Rows, twins: np.ndarray) -> str:

@@ -20,6 +20,8 @@ from kronos_rt.errors import DataError
 
 Opener = Callable[[], IO[bytes]]
 _DELIMITERS = ",;\t|"
+_PLAIN = re.compile(r" *([-+.\deE]*|null|NaN|nan) *")
+_EPOCH = re.compile(r"[1-9]\d{9,18}")
 _NAIVE_ISO = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d)?)?")
 
 
@@ -46,7 +48,10 @@ def read_delimited(opener: Opener, options: ReadOptions) -> Sheet:
     def numbered_rows() -> Iterator[tuple[int, Row]]:
         with open_text(opener, options.encoding) as text:
             reader = csv.reader(islice(text, layout.start, None), delimiter=delimiter)
-            yield from ((layout.start + reader.line_num, row) for row in reader)
+            line = layout.start + 1
+            for row in reader:
+                yield line, row
+                line = layout.start + reader.line_num + 1  # a quoted cell may span lines
 
     def locate(row: int) -> str:
         lines = (line for line, cells in numbered_rows() if len(cells) == width)
@@ -59,14 +64,16 @@ def read_delimited(opener: Opener, options: ReadOptions) -> Sheet:
         remarks.append(bool(filled(cells)))
         return "skip" if is_remark(cells) else "error"
 
-    def read(types: dict[int, pa.DataType], handler: Callable[..., str] | None) -> pa.Table:
+    def read(types: dict[int, pa.DataType], quotes: bool, handler: Callable[..., str] | None) -> pa.Table:
         remarks.clear()
         return pyarrow.csv.read_csv(
             opener(),
             pyarrow.csv.ReadOptions(
                 skip_rows=layout.start, column_names=[str(i) for i in range(width)], encoding=options.encoding
             ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=quoted, invalid_row_handler=handler),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, quote_char=quotes and '"', newlines_in_values=quotes, invalid_row_handler=handler
+            ),
             pyarrow.csv.ConvertOptions(
                 column_types={str(i): kind for i, kind in types.items()}, include_columns=list(map(str, types))
             ),
@@ -80,7 +87,8 @@ def read_delimited(opener: Opener, options: ReadOptions) -> Sheet:
     if not body and len(lines) < HEAD_ROWS:
         raise DataError("there are no bars below the header")
     # The plainest reading is the fastest. A footer needs the second, and a cell unlike the first ones the third.
-    for attempt in ((types, None), (types, on_other_width), (dict.fromkeys(types, pa.string()), on_other_width)):
+    texts = dict.fromkeys(types, pa.string())
+    for attempt in ((types, quoted, None), (types, quoted, on_other_width), (texts, True, on_other_width)):
         try:
             table = read(*attempt)
         except pa.ArrowInvalid as error:
@@ -90,7 +98,7 @@ def read_delimited(opener: Opener, options: ReadOptions) -> Sheet:
             return sheet
     for line, cells in numbered_rows():
         if len(cells) != width and not is_remark(cells):
-            raise DataError(f"line {line} has {len(cells)} cells, but the others have {width}")
+            raise DataError(f"line {line} has {len(cells)} cell{'s' * (len(cells) > 1)}, but the others have {width}")
     raise DataError(f"it can't be read as a table: {failure[:200]}")
 
 
@@ -132,11 +140,18 @@ def _column_types(sheet: Sheet, sample: list[list[str]], options: ReadOptions) -
         if time is not None and not sheet.symbols:
             types = {i: pa.string() for positions in match.candidates.values() for i in positions}
     else:
-        numeric = set(types) - {0, 1, match.first("symbol"), time, match.first("time")}
-        numeric = {i for i in numeric if sample and "." in sample[0][i]}
-    if (options.decimal or sheet.decimal) == ".":
-        plain = re.compile(r"[-+.\deE]*|null|NaN|nan")
-        types |= {i: pa.float64() for i in numeric if all(plain.fullmatch(row[i]) for row in sample)}
+        # Digits in the first columns may be a code or a time of day, whose zeros matter.
+        numeric = {i for i in types if i > 2 or (i and any("." in row[i] for row in sample))} - {
+            match.first("symbol"),
+            time,
+            match.first("time"),
+        }
+        types |= {0: pa.int64()} if all(_EPOCH.fullmatch(row[0]) for row in sample) else {}
+    plain = {i for i in numeric if all(_PLAIN.fullmatch(row[i]) for row in sample)}
+    if (options.decimal or sheet.decimal or (plain == numeric and sheet.usual_decimal)) == ".":
+        types |= dict.fromkeys(plain, pa.float64())
     if time is not None and sample and all(_NAIVE_ISO.fullmatch(row[time]) for row in sample):
         types[time] = pa.timestamp("ns")
+    elif time is not None and sample and all(_EPOCH.fullmatch(row[time]) for row in sample):
+        types[time] = pa.int64()
     return types

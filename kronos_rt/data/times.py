@@ -1,6 +1,9 @@
 """A column of timestamps in any form, as instants and a zone."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from operator import call
 from typing import NamedTuple
 from zoneinfo import available_timezones
 
@@ -10,11 +13,12 @@ import pyarrow.compute as pc
 
 from kronos_rt.data.clock import DAY, HOUR, MINUTE, SECOND, from_wall, offset_at, offset_name, offsets_at, to_wall
 from kronos_rt.data.dates import COMPACT, DATE_AND_CLOCK, ORDERS, is_timestamp, read_clock, read_date
-from kronos_rt.data.sheet import Column, ReadOptions, arrow, is_text
+from kronos_rt.data.sheet import Column, ReadOptions, arrow, for_columns, is_text, joined
 from kronos_rt.errors import DataError
 
 _UNITS = {"s": SECOND, "ms": 10**6, "us": 1000, "ns": 1}
 _LIMIT = 9_200_000_000 * SECOND  # int64 nanoseconds reach from 1678 to 2261
+_YEAR = 365 * DAY
 _EXCEL_EPOCH = 25569  # 1970 as a spreadsheet's day number
 _MARKET_ZONES = (
     "America/New_York America/Chicago Europe/London Europe/Berlin Europe/Athens America/Los_Angeles America/Denver "
@@ -46,11 +50,11 @@ class TimeReader(NamedTuple):
         if pa.types.is_date(column.type):
             column = column.cast(pa.timestamp("ms"))
         if pa.types.is_timestamp(column.type):
-            return Times(self._scale(column.cast(pa.int64()).to_numpy(), _UNITS[column.type.unit]), column.type.tz)
+            return Times(self._scale(joined(column.cast(pa.int64())), _UNITS[column.type.unit]), column.type.tz)
         if is_text(column):
             return self._from_text(column)
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-            return self._from_numbers(column.to_numpy())
+            return self._from_numbers(joined(column))
         raise DataError(f"column {self.name!r} holds {column.type}, not timestamps")
 
     def with_clock(self, dates: Times, column: Column) -> Times:
@@ -71,8 +75,8 @@ class TimeReader(NamedTuple):
             width = next(width for width in (2, 4, 6, 9, 99) if max(map(len, texts)) <= width)
             padded = [text.zfill(width).ljust(9, "0") for text in texts]
             texts = [f"{text[:2]}:{text[2:4]}:{text[4:6]}.{text[6:]}" for text in padded]
-        joined = self._join(walls, texts, codes)
-        return joined if joined.zone else Times(from_wall(joined.instants, dates.zone)[0], dates.zone)
+        whole = self._join(walls, texts, codes)
+        return whole if whole.zone else Times(from_wall(whole.instants, dates.zone)[0], dates.zone)
 
     def _scale(self, ticks: np.ndarray, unit: int) -> np.ndarray:
         limit = _LIMIT // unit
@@ -104,7 +108,13 @@ class TimeReader(NamedTuple):
         bounds, units = np.array([10**11, 10**14, 10**17]), np.array(list(_UNITS.values()))
         least, most = bounds.searchsorted([low, largest], "right")
         if least == most or numbers.dtype.kind == "f" or not 6e17 < float(low) * units[least] < 4e18:
-            return Times(self._scale(numbers, int(units[most])), "UTC")
+            instants = self._scale(numbers, int(units[most]))
+            # A zero or a cut-off epoch lands in 1970, where a real history would have neighbours.
+            if low * float(units[most]) < _YEAR:
+                years = np.abs(instants) // _YEAR
+                if (years == 0).any() and years.max() > 20 and not ((years > 0) & (years < 20)).any():
+                    raise self.fail(years.argmin(), f"{numbers[years.argmin()]} is not an epoch like the others")
+            return Times(instants, "UTC")
         own = units[bounds.searchsorted(numbers, "right")]
         self._scale(numbers * own.astype(np.float64), 1)
         return Times(numbers * own, "UTC")
@@ -120,16 +130,12 @@ class TimeReader(NamedTuple):
 
     def _from_text(self, column: pa.ChunkedArray) -> Times:
         if "-" in column[0].as_py():
-            try:
-                return Times(column.cast(pa.timestamp("ns")).cast(pa.int64()).to_numpy(), None)
-            except pa.ArrowInvalid:
-                pass
+            with suppress(pa.ArrowInvalid):
+                return self._from_iso(column)
         cells = pc.utf8_trim_whitespace(column)
         for kind in (pa.int64(), pa.float64()):
-            try:
-                return self._from_numbers(cells.cast(kind).to_numpy())
-            except pa.ArrowInvalid:
-                pass
+            with suppress(pa.ArrowInvalid):
+                return self._from_numbers(joined(cells.cast(kind)))
         first = cells[0].as_py()
         if first.isdigit() and len(first) > 8:
             row = pc.index(pc.utf8_is_digit(cells), False).as_py()
@@ -138,6 +144,24 @@ class TimeReader(NamedTuple):
             cells = pc.replace_substring_regex(cells, COMPACT, r"\1 \2:\3:\4\5")
         dates, clocks = _split(cells)
         return self._join(self._days(*_distinct(dates)) * DAY, *_distinct(clocks))
+
+    def _from_iso(self, column: pa.ChunkedArray) -> Times:
+        """Arrow reads strict ISO 8601 many times faster, but keeps no offsets."""
+        ending = re.search(r"(Z|[+-]\d\d:\d\d)$", column[0].as_py())
+        kind = pa.timestamp("ns", ending and "UTC")
+
+        def instants() -> np.ndarray:
+            return joined(column.cast(kind).cast(pa.int64()))
+
+        def offsets() -> np.ndarray:
+            endings = pc.binary_slice(column.cast(pa.binary()), -len(ending[0]) if ending else 0, 2**31)
+            texts, codes = _distinct(endings.cast(pa.string()))
+            noons = pa.array([f"1970-01-01T12:00:00{text}" for text in texts]).cast(kind).cast(pa.int64())
+            return (12 * HOUR - noons.to_numpy())[codes]
+
+        if not ending:
+            return Times(instants(), None)
+        return self._zoned(**for_columns(call, {"instants": instants, "offsets": offsets}, len(column)))
 
     def _days(self, texts: list[str], codes: np.ndarray) -> np.ndarray:
         """Each row's date, with the order of day, month and year settled from the whole column."""
@@ -175,7 +199,9 @@ class TimeReader(NamedTuple):
         if isinstance(zones[0], str):
             return Times(self.localise(walls, zones[0]), zones[0])
         offsets = np.array(zones, np.int64)[codes]
-        instants = walls - offsets
+        return self._zoned(walls - offsets, offsets)
+
+    def _zoned(self, instants: np.ndarray, offsets: np.ndarray) -> Times:
         zone = self.options.timezone or _zone_with(instants, offsets)
         if zone is None:
             row = (offsets != offsets[0]).argmax()

@@ -160,6 +160,8 @@ GOOD = "".join(f"2023-{month:02}-{day:02},1.5,2.5,1.5,2.5,10\n" for month in ran
         ("2024-01-02 10:00+01:00,1.5,2.5,1.5,2.5,10", "line 304, column 'date'.*not zoned like"),
         (",1.5,2.5,1.5,2.5,10", "line 304, column 'date'"),
         ("2024-01-02,1,500.5,2.5,1.5,2.5,10", "line 304 has 7 cells"),
+        ("2024-01-02;1.5;2.5;1.5;2.5;10", "line 304 has 1 cell,"),
+        ('"2024-01-02,1.5,2.5,1.5,2.5,10', "line 304"),
         ("2024-01-02,1.5,2.5,1.5,2", "line 304 has 5 cells"),
         ("2023-01-01,1.5,2.5,1.5,2.4,10", "line 3 and line 304 are different bars at 2023-01-01"),
     ],
@@ -181,6 +183,8 @@ def test_a_bad_row_is_named_by_its_line(row, message):
         ("date,close\n2024-01-02,1\n", "no table"),
         ("open,high,low,close\n1,2,1,2\n", "timestamp column"),
         ("time,open,high,low,close\n1,1,2,1,2\n2,1,2,1,2\n", "not a date or an epoch"),
+        ("time,open,high,low,close\n1700000000,1,2,1,2\n0,1,2,1,2\n", "line 3.*not an epoch like the others"),
+        ("2024-01-02,1.5,2.5,1.5,9000\n2024-01-03,1.6,2.4,1.4,9100\n", "not candles"),
         ("time,open,high,low,close\n09:30,1,2,1,2\n", "not a date"),
         ("date,open,high,low,close,Close\n2024-01-02,1,2,1,2,1\n", "could both be the close"),
         ("date,open,low,high,close\n2024-01-02,1,2,1,2\n", "'high' is below 'low'"),
@@ -259,6 +263,11 @@ def test_day_or_month_first_is_settled_by_the_whole_column():
 )
 def test_timestamps(written, meant):
     assert at_times(written) == [meant]
+
+
+def test_a_stray_quote_in_an_unused_column_swallows_no_rows():
+    rows = GOOD.replace("\n", ",ok\n").replace("2023-11-01,1.5,2.5,1.5,2.5,10,", '2023-11-01,1.5,2.5,1.5,2.5,10,"')
+    assert len(read_text("date,open,high,low,close,volume,remark\n" + rows)) == 300
 
 
 def test_epochs_may_change_unit_midway():

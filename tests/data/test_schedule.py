@@ -111,6 +111,11 @@ def test_a_calendar_adds_holidays_and_half_days(zone):
     assert all(follows(bars, cut, 4000, "XNYS") for cut in (20, 78, 100, 900))
 
 
+def test_a_calendar_reads_daily_epochs_on_the_exchanges_clock():
+    days = exchange_calendars.get_calendar("XHKG", start="2023-01-01", end="2023-12-31").sessions
+    assert follows(days.tz_localize("Asia/Hong_Kong").tz_convert("UTC"), 50, 150, "XHKG")
+
+
 def test_bad_calendars_and_far_futures_are_errors():
     days = instants(pd.bdate_range("2024-01-01", periods=30))
     with pytest.raises(OptionError, match="unknown calendar 'NOPE'"):

@@ -50,7 +50,8 @@ TEXT = {
         "hourly symbol amount",
     ),
     "tongdaxin": (
-        "600000 浦发银行 60分钟线 前复权\n      日期\t    时间\t    开盘\t    最高\t    最低\t    收盘\t    成交量\t    成交额",
+        "600000 浦发银行 60分钟线 前复权\n"
+        "      日期\t    时间\t    开盘\t    最高\t    最低\t    收盘\t    成交量\t    成交额",
         "{t:%Y/%m/%d}\t{t:%H%M}\t{o}\t{h}\t{l}\t{c}\t{v}\t{a}",
         "hourly amount footer",
     ),
@@ -159,6 +160,8 @@ TEXT = {
     "excel_hint": ("sep=;\nDate;Open;High;Low;Close;Volume;", "{t:%F};{o};{h};{l};{c};{v};", ""),
     "trailing_delimiter": ("Date,Open,High,Low,Close,Volume", "{t:%F},{o},{h},{l},{c},{v},", ""),
     "spaces": ("Date Open High Low Close Volume", "{t:%F} {o} {h} {l} {c} {v}", ""),
+    "turnover_percent": ("date,open,high,low,close,volume,turnover", "{t:%F},{o},{h},{l},{c},{v},0.5%", ""),
+    "pandas_positions": (",0,1,2,3,4,5", "7,{ms},{o},{h},{l},{c},{v}", "utc"),
     "histdata": (None, "{t:%Y%m%d %H%M%S};{o};{h};{l};{c};{v}", "hourly"),
     "kibot": (None, "{t:%m/%d/%Y},{t:%H:%M},{o},{h},{l},{c},{v}", "hourly"),
     "forexite": (None, "AAPL.US,{t:%Y%m%d},{t:%H%M%S},{o},{h},{l},{c},{v}", "hourly symbol"),

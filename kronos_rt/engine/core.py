@@ -35,19 +35,15 @@ class Engine:
         progress: rollout.Progress | None = None,
     ) -> Rollout:
         """A path for each of uniforms[series, paths, horizon, 2]. `progress` counts the tokens drawn."""
-        series, paths, horizon, _ = uniforms.shape
-        lengths = self._checked_lengths(windows, horizon)
-        bars = np.empty((series, paths, horizon, BAR_WIDTH), np.float32)
-        tokens, history = np.empty(uniforms.shape, np.int32), [bars[0, 0]] * series
+        _, paths, horizon, _ = uniforms.shape
+        lengths, parts = self._checked_lengths(windows, horizon), []
         for chunk, room in planning.chunks(self.model, self.budget, lengths, paths, horizon):
             with self._session(room) as session:
-                result = self._run(
-                    session, [windows[i] for i in chunk], uniforms[chunk], room.paths, sampling, progress
+                chosen = [windows[i] for i in chunk]
+                parts.append(
+                    (chunk.tolist(), self._run(session, chosen, uniforms[chunk], room.paths, sampling, progress))
                 )
-            bars[chunk], tokens[chunk] = result.bars, result.tokens
-            for i, rebuilt in zip(chunk, result.history, strict=True):
-                history[i] = rebuilt
-        return Rollout(bars, tokens, history)
+        return rollout.gather(parts)
 
     def embed(self, windows: Sequence[Window]) -> np.ndarray:
         """The predictor's last hidden state, float32 [series, width]."""
@@ -79,6 +75,10 @@ class Engine:
         window = Window(np.zeros((lookback, BAR_WIDTH), np.float32), np.zeros((lookback + horizon, 5), np.int32))
         self.forecast([window] * series, np.zeros((series, paths, horizon, 2), np.float32), Sampling())
 
+    def new_session(self, room: Room) -> Session:
+        """A session for the caller to keep, as a stream does."""
+        return Session(self.stages, room)
+
     def _checked_lengths(self, windows: Sequence[Window], horizon: int) -> np.ndarray:
         """Kernels index raw memory, so nothing out of range may reach them."""
         if horizon > self.context:
@@ -104,7 +104,7 @@ class Engine:
                     break
         else:
             self._idle.clear()  # all are too small, and a large job shouldn't carry them along
-            session = Session(self.stages, room)
+            session = self.new_session(room)
         yield session
         self._idle.append(session)
 
@@ -123,20 +123,7 @@ class Engine:
         sampling: Sampling,
         progress: rollout.Progress | None,
     ) -> Rollout:
-        series, paths, horizon, _ = uniforms.shape
-        stamps, read = [window.stamps for window in windows], session.memory.read
         slots, lengths = self._read(session, windows)
-        # Where the horizon takes the whole context the paths see no history, but the last bar is still rebuilt.
-        decoded = np.clip(self.context - horizon, 1, lengths)
+        decoded = rollout.decoded_lengths(session, lengths, uniforms.shape[2])
         rollout.decode_history(session, slots, lengths - decoded, np.zeros_like(slots), decoded)
-        bars, tokens = [], []
-        for first in range(0, paths, at_once):
-            if first and lengths.max() + horizon - 1 > self.context:
-                rollout.prefill_window(session, slots, lengths, stamps)
-            numbers = uniforms[:, first : first + at_once]
-            rollout.roll(session, slots, lengths, stamps, numbers, sampling.settings(), progress)
-            used = np.s_[:series, : numbers.shape[1], :horizon]
-            bars.append(read(session.path_bars[used]))
-            tokens.append(read(session.path_tokens[used]))
-        history = [rows[0, :count] for rows, count in zip(read(session.history_bars[:series]), decoded, strict=True)]
-        return Rollout(np.concatenate(bars, axis=1), np.concatenate(tokens, axis=1), history)
+        return rollout.sample(session, slots, windows, uniforms, at_once, sampling, progress)

@@ -34,6 +34,11 @@ def _even(total: int, most: int) -> int:
     return -(-total // -(-total // max(most, 1)))
 
 
+def paths_at_once(model: Model, budget: int, history: int, paths: int, horizon: int) -> int:
+    left = max(budget - series_bytes(model, history), budget // 4)
+    return _even(paths, left // path_bytes(model, history, horizon))
+
+
 def chunks(
     model: Model, budget: int, lengths: np.ndarray, paths: int, horizon: int
 ) -> Iterator[tuple[np.ndarray, Room]]:
@@ -42,8 +47,8 @@ def chunks(
     while len(waiting):
         longest = int(lengths[waiting[0]])
         history = longest + -longest % _HISTORY_STEP
-        for_series, for_path = series_bytes(model, history), path_bytes(model, longest, horizon)
-        at_once = _even(paths, max(budget - for_series, budget // 4) // for_path)
-        count = _even(len(waiting), budget // (for_series + at_once * for_path))
+        at_once = paths_at_once(model, budget, longest, paths, horizon)
+        each = series_bytes(model, history) + at_once * path_bytes(model, longest, horizon)
+        count = _even(len(waiting), budget // each)
         yield waiting[:count], Room(count, at_once, history, horizon)
         waiting = waiting[count:]

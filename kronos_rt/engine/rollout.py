@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.session import Session
 
 Progress = Callable[[int], object]
@@ -106,3 +107,45 @@ def roll(
         if progress:
             progress(series * paths)
     session.decode_paths(slots, np.minimum(lengths, context - horizon), paths, horizon)
+
+
+def decoded_lengths(session: Session, lengths: np.ndarray, horizon: int) -> np.ndarray:
+    """How much of each history the decoder reads. Even if the paths see none of it, the last bar is rebuilt."""
+    return np.minimum(lengths, max(session.stages.model.context - horizon, 1))
+
+
+def sample(
+    session: Session,
+    slots: np.ndarray,
+    windows: Sequence[Window],
+    uniforms: np.ndarray,
+    at_once: int,
+    sampling: Sampling,
+    progress: Progress | None = None,
+) -> Rollout:
+    """Roll out all paths, `at_once` at a time, after the predictor and the decoder have read the windows."""
+    _, paths, horizon, _ = uniforms.shape
+    lengths, stamps = _lengths([window.bars for window in windows]), [window.stamps for window in windows]
+    # A slice is free on any device; picking from it is left to the host.
+    held, picked, read = slice(slots.min(), slots.max() + 1), slots - slots.min(), session.memory.read
+    bars, tokens = [], []
+    for first in range(0, paths, at_once):
+        if first and lengths.max() + horizon - 1 > session.stages.model.context:
+            prefill_window(session, slots, lengths, stamps)
+        numbers = uniforms[:, first : first + at_once]
+        roll(session, slots, lengths, stamps, numbers, sampling.settings(), progress)
+        used = np.s_[held, : numbers.shape[1], :horizon]
+        bars.append(read(session.path_bars[used])[picked])
+        tokens.append(read(session.path_tokens[used])[picked])
+    rebuilt, counts = read(session.history_bars[held]), decoded_lengths(session, lengths, horizon)
+    history = [rebuilt[row, 0, :count] for row, count in zip(picked, counts, strict=True)]
+    return Rollout(np.concatenate(bars, axis=1), np.concatenate(tokens, axis=1), history)
+
+
+def gather(parts: Sequence[tuple[list[int], Rollout]]) -> Rollout:
+    """One rollout from those of groups of series, each given with its series' positions."""
+    positions, rollouts = zip(*parts, strict=True)
+    order = np.argsort(np.concatenate(positions)).tolist()
+    bars, tokens, histories = zip(*rollouts, strict=True)
+    history = [rebuilt for group in histories for rebuilt in group]
+    return Rollout(np.concatenate(bars)[order], np.concatenate(tokens)[order], [history[i] for i in order])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import accumulate, islice
+from itertools import islice
 from typing import NamedTuple
 
 from kronos_rt.data.dates import is_timestamp
@@ -80,4 +80,7 @@ def _headed(rows: Sequence[Row], at: int) -> Layout:
 
 def _unmerged(cells: Row) -> list[str]:
     """A workbook writes a heading that spans columns in the first of them only."""
-    return list(accumulate((cell.strip() for cell in cells), lambda left, cell: cell or left))
+    headings = [cell.strip() for cell in cells]
+    for i in range(1, len(headings)):
+        headings[i] = headings[i] or headings[i - 1]
+    return headings

@@ -175,6 +175,8 @@ def _isolated_ticks(columns: np.ndarray, suspects: list[int], limit: float) -> l
         while good in ticks[-_NEIGHBOURS:]:
             good -= 1
         move, positive = _usual_move(columns, start)
+        if good >= 0 and np.abs(columns[HIGH : LOW + 1, start] - columns[CLOSE, good]).max() <= _JUMP_MOVES * move:
+            continue  # near zero, every bar of a spread is a suspect
         for stop in range(start + 1, min(start + _LONGEST_TICK + 1, count)):
             after = columns[OPEN, stop]
             before = columns[CLOSE, good] if good >= 0 else after

@@ -1,1 +1,10 @@
-"""ONNX graphs and TensorRT engines."""
+"""ONNX bundles and TensorRT engines of a Kronos checkpoint, and the check that they compute what it does.
+
+kronos_export.export("kronos-small", "bundle")
+rt = kronos_rt.load("bundle")
+"""
+
+from kronos_export.exporting import export
+from kronos_export.verification import Report, verify
+
+__all__ = ["Report", "export", "verify"]

@@ -1,0 +1,46 @@
+"""Write an ONNX bundle or TensorRT engines for a host to embed.
+
+The bundle is checked against the PyTorch modules, and appears only if it passes. Any command takes it as --model.
+
+examples:
+  kronos-rt export --model kronos-small --output small-onnx
+  kronos-rt export --model runs/btc --format tensorrt --precision float16 --max-horizon 24 --output btc-trt
+"""
+
+import argparse
+
+from kronos_rt.cli.options import given
+from kronos_rt.cli.output import say
+
+_LIMITS = {
+    "max_batch": "series in one call of a graph; more take several calls (default: 256; tensorrt: 8)",
+    "max_paths": "samples for each series (default: 100000; tensorrt: 64)",
+    "max_horizon": "bars ahead (default: the context; tensorrt: 96)",
+    "max_lookback": "bars of history, at least the context (default: 4096; tensorrt: 1024)",
+    "max_context": "the model's window (default: its own)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "-m", "--model", required=True, help="kronos-mini, kronos-small, kronos-base, demo, a hub id or a folder"
+    )
+    group.add_argument("--tokenizer", help="a hub id or a folder (default: the model's own)")
+    group.add_argument("--revision", help="of a model on the hub")
+    group = parser.add_argument_group("bundle")
+    group.add_argument("-o", "--output", required=True, metavar="FOLDER", help="where to write it")
+    group.add_argument("--format", choices=("onnx", "tensorrt"), help="tensorrt adds engines (default: onnx)")
+    group.add_argument("--precision", choices=("float32", "float16"), help="float16 is for GPUs (default: float32)")
+    group.add_argument("--overwrite", action="store_true", help="replace a bundle that is there")
+    group = parser.add_argument_group("limits")
+    for name, meaning in _LIMITS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
+
+
+def run(args: argparse.Namespace) -> None:
+    from kronos_export import export
+
+    options = given(args, "tokenizer", "revision", "format", "precision", "overwrite", *_LIMITS)
+    print(export(args.model, args.output, **options), flush=True)
+    say(f"wrote {args.output}")

@@ -1,0 +1,33 @@
+"""Check a model or a bundle, on a backend, against the PyTorch modules.
+
+Prints token agreement, the KL divergence of the logits and the forecast's error, within the context and past it.
+The exit status is 0 if all are within their limits, and 1 if not.
+
+examples:
+  kronos-rt verify --model kronos-small --backend triton --precision float16
+  kronos-rt verify btc.csv --model small-trt --against kronos-small
+"""
+
+import argparse
+
+from kronos_rt.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", metavar="FILE", help="bars to check on (default: a random walk)")
+    parser.add_argument(
+        "--against", metavar="MODEL", help="a bundle's checkpoint (default: the one that it was exported from)"
+    )
+    options.add_model_options(parser)
+    options.add_reading_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from kronos_export import verify
+    from kronos_rt.data.reading import read_table
+
+    bars = read_table(options.source(args.file), options.read_options(args)) if args.file else None
+    names = "tokenizer", "backend", "device", "precision", "max_context", "threads", "revision"
+    report = verify(args.model, against=args.against, bars=bars, **options.given(args, *names))
+    print(report)
+    return 0 if report.passed else 1

@@ -120,9 +120,15 @@ class Calibration:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
-        name = os.fspath(path)
         try:
-            stored = json.loads(Path(path).expanduser().read_bytes())
+            return cls.from_json(Path(path).expanduser().read_bytes(), os.fspath(path))
+        except OSError as error:
+            raise OptionError(f"can't read the calibration {os.fspath(path)}: {error.strerror}") from None
+
+    @classmethod
+    def from_json(cls, text: str | bytes, name: str) -> "Calibration":
+        try:
+            stored = json.loads(text)
             if stored["format"] == FORMAT and stored["version"] > FORMAT_VERSION:
                 raise OptionError(
                     f"{name} has format version {stored['version']}; this release reads {FORMAT_VERSION}: "
@@ -134,8 +140,6 @@ class Calibration:
                 return calibration
         except OptionError:
             raise
-        except OSError as error:
-            raise OptionError(f"can't read the calibration {name}: {error.strerror}") from None
         except (ValueError, TypeError, KeyError, IndexError, OverflowError, RecursionError):
             pass
         raise OptionError(f"{name} is damaged, or is not a calibration: `kronos-rt evaluate` saves one")

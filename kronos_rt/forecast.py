@@ -198,12 +198,12 @@ class Forecast:
 
     def to_frame(self, quantiles: float | Sequence[float] = QUANTILES) -> "pd.DataFrame":
         """A row for each symbol and timestamp: the mean bar, quantiles of close, and the odds and size of a rise."""
-        columns = dict(zip(COLUMNS, np.moveaxis(self.mean, -1, 0), strict=True)) | self._close_quantiles(quantiles)
+        columns = dict(zip(COLUMNS, np.moveaxis(self.mean, -1, 0), strict=True)) | self.close_quantiles(quantiles)
         return self._frame(self.instants, columns | {"prob_up": self.prob_up, "expected_return": self.expected_return})
 
     def summary(self, quantiles: float | Sequence[float] = QUANTILES) -> "pd.DataFrame":
         """A row for each symbol, at the end of the horizon."""
-        steps = {"close": self.mean[..., CLOSE], **self._close_quantiles(quantiles)}
+        steps = {"close": self.mean[..., CLOSE], **self.close_quantiles(quantiles)}
         steps |= {"prob_up": self.prob_up, "expected_return": self.expected_return}
         columns = {"last_close": self.last_close, **{name: values[:, -1] for name, values in steps.items()}}
         return self._frame(self.instants[:, -1], columns | {"volatility": self.volatility})
@@ -237,7 +237,7 @@ class Forecast:
 
         return plot_forecast(self, path, symbol, history, paths)
 
-    def _close_quantiles(self, quantiles: float | Sequence[float]) -> dict[str, np.ndarray]:
+    def close_quantiles(self, quantiles: float | Sequence[float]) -> dict[str, np.ndarray]:
         names = [f"close_q{100 * level:.10g}" for level in quantile_levels(quantiles)]
         return dict(zip(names, np.moveaxis(self.quantiles(quantiles), -1, 0), strict=True))
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kronos_rt.data.clock import format_instant
+from kronos_rt.calibration import Calibration, open_calibration
+from kronos_rt.data.clock import bar_size, format_instant
 from kronos_rt.data.reading import read_table
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Rollout, Sampling, Window
@@ -49,11 +50,10 @@ class Stream:
     wherever the stream has only one.
     """
 
-    def __init__(self, engine: Engine, settings: Settings, rules: Rules) -> None:
+    def __init__(self, engine: Engine, settings: Settings, rules: Rules, calibration: Calibration | None) -> None:
         self.settings = settings
         self.left_out: list[LeftOut] = []  # of the history that the stream was opened with
-        self._engine, self._rules = engine, rules
-        self._calibration: Any = None
+        self._engine, self._rules, self._calibration = engine, rules, calibration
         self._resident = Resident(engine, rules.capacity, settings.samples, settings.horizon)
         # All that a forecast depends on. A change is one assignment, made last; the caches follow by comparison.
         self._tracks: Tracks = {}
@@ -65,18 +65,15 @@ class Stream:
     ) -> "Stream":
         most = engine.context - settings.horizon
         whole_number("lookback", settings.lookback, 1, most, " (what the horizon leaves of the context) in a stream")
-        stream = cls(
-            engine, settings, Rules(settings.lookback, min(settings.lookback + MAX_AGE, most), clean, calendar)
-        )
-        stream._calibration = calibration
+        rules = Rules(settings.lookback, min(settings.lookback + MAX_AGE, most), clean, calendar)
+        stream = cls(engine, settings, rules, None if calibration is None else open_calibration(calibration))
         stream.left_out = stream.add(bars)
         return stream
 
     @classmethod
     def restore(cls, engine: Engine, path: str | os.PathLike[str]) -> "Stream":
         saved = snapshot.read(path, engine.model)
-        stream = cls(engine, saved.settings, saved.rules)
-        stream._calibration = saved.calibration
+        stream = cls(engine, saved.settings, saved.rules, saved.calibration)
         stream._join({track.symbol: track for track in saved.tracks})
         return stream
 
@@ -247,6 +244,9 @@ class Stream:
         if len(tracks) > MAX_SYMBOLS:
             raise OptionError(f"a stream holds at most {MAX_SYMBOLS:,} symbols, not {len(tracks):,}")
         self.settings.check_size(len(tracks))
+        if self._calibration:
+            sizes = [bar_size(track.history.instants) for track in joining.values()]
+            self._calibration.check(self._engine, self.settings, sizes)
         if joining:
             self._resident.keep([*tracks])
             # The last bar apart, then a forecast: the first update finds all that it needs recorded and in memory.
@@ -259,6 +259,7 @@ class Stream:
         origins = [track.origin(settings.horizon) for track in changed.values()]
         paths = sample_paths(_Caches(self._resident, [*changed]), origins, settings)
         forecast = Forecast(paths, origins, engine.name, engine.is_demo, settings, left_out)
+        forecast.correction = self._calibration.correct if self._calibration else None
         self._tracks = self._tracks | changed
         return forecast
 

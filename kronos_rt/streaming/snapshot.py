@@ -6,12 +6,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from kronos_rt.calibration import Calibration
 from kronos_rt.data.scaling import Statistics
 from kronos_rt.data.schedule import infer_schedule
 from kronos_rt.engine.job import Sampling
@@ -31,7 +32,7 @@ class Snapshot(NamedTuple):
     settings: Settings
     rules: Rules
     tracks: Sequence[Track]
-    calibration: dict[str, Any] | None
+    calibration: Calibration | None
 
 
 def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
@@ -42,8 +43,7 @@ def _checksum(header: str, arrays: dict[str, np.ndarray]) -> str:
 
 
 def write(path: str | os.PathLike[str], model: Model, snapshot: Snapshot) -> None:
-    if Path(path).exists() and not _is_snapshot(path):
-        raise OptionError(f"{path} is not a stream's snapshot, and saving there would destroy it: name another file")
+    check_target(path)
     arrays = {
         f"{i}.{name}": np.array(array, order="C")
         for i, track in enumerate(snapshot.tracks)
@@ -55,20 +55,22 @@ def write(path: str | os.PathLike[str], model: Model, snapshot: Snapshot) -> Non
         "settings": asdict(snapshot.settings),
         "rules": snapshot.rules._asdict(),
         "tracks": [{name: getattr(track, name) for name in _SCALARS} for track in snapshot.tracks],
-        "calibration": snapshot.calibration,
+        "calibration": snapshot.calibration and snapshot.calibration.to_json(),
     }
     header = json.dumps(content)
     with atomic(path) as staged:
         save_file(arrays, staged, {_KEY: header, "sha256": _checksum(header, arrays)})
 
 
-def _is_snapshot(path: str | os.PathLike[str]) -> bool:
-    """A damaged one counts, and so does an empty file, which holds nothing to lose."""
-    if not Path(path).is_file():
-        return False
-    with Path(path).open("rb") as file:
-        head = file.read(256)
-    return not head or _KEY.encode() in head
+def check_target(path: str | os.PathLike[str]) -> None:
+    """Only a snapshot, even a damaged one, or an empty file may be saved over."""
+    if Path(path).is_file():
+        with Path(path).open("rb") as file:
+            head = file.read(256)
+        if not head or _KEY.encode() in head:
+            return
+    if Path(path).exists():
+        raise OptionError(f"{path} is not a stream's snapshot, and saving there would destroy it: name another file")
 
 
 def read(path: str | os.PathLike[str], model: Model) -> Snapshot:
@@ -101,4 +103,5 @@ def read(path: str | os.PathLike[str], model: Model) -> Snapshot:
         stats = Statistics(*(arrays[f"{i}.{name}"] for name in Statistics._fields))
         schedule = infer_schedule(held["timetable"], scalars["zone"], rules.calendar)
         tracks.append(Track(rules, stats=stats, schedule=schedule, **scalars, **held))
-    return Snapshot(settings, rules, tracks, content["calibration"])
+    calibration = content["calibration"] and Calibration.from_json(content["calibration"], f"the calibration in {path}")
+    return Snapshot(settings, rules, tracks, calibration)

@@ -1,0 +1,67 @@
+"""Read bars as JSON lines, and answer each with a forecast.
+
+HISTORY is a file of past bars, as for `forecast`. Each line of standard input then gets one flushed line:
+
+  {"timestamp": "2024-06-03T09:35", "open": 10.1, "high": 10.3, "low": 10, "close": 10.2, "volume": 900}
+  [{"symbol": "A", "timestamp": ...}, {"symbol": "B", "timestamp": ...}]
+  {"op": "amend" | "split" | "add" | "remove" | "forecast" | "refresh" | "save", ...}
+
+examples:
+  feed | kronos-rt stream btc.csv --model kronos-small --samples 10 --snapshot btc.stream
+  feed | kronos-rt stream --model kronos-small --restore btc.stream --snapshot btc.stream
+"""
+
+import argparse
+
+from kronos_rt.cli import options
+from kronos_rt.errors import OptionError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    start = parser.add_mutually_exclusive_group(required=True)
+    start.add_argument("history", metavar="HISTORY", nargs="?", help="past bars of one symbol or many")
+    start.add_argument("--restore", metavar="FILE", help="go on from a snapshot, with the settings that it holds")
+    options.add_model_options(parser)
+    group = options.add_sampling_options(parser, horizon=1)
+    parser.set_defaults(horizon=None)
+    options.add_quantiles_option(group)
+    group.add_argument("--calendar", metavar="CODE", help="skip an exchange's holidays, such as XNYS or XSHG")
+    group.add_argument("--calibration", metavar="FILE", help="correct the quantiles with what `evaluate` saved")
+    group.add_argument("--no-clean", dest="clean", action="store_false", help="keep bad ticks, halts and splits")
+    group = parser.add_argument_group("stream")
+    group.add_argument("--paths", action="store_true", help="also give every sampled path")
+    group.add_argument("--snapshot", metavar="FILE", help='save here on {"op": "save"}, and when the stream ends')
+    group.add_argument(
+        "--refresh-after",
+        type=int,
+        default=16,
+        metavar="BARS",
+        help="while waiting, renew statistics that are this old; 32 leaves it to the updates (default: 16)",
+    )
+    options.add_reading_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from kronos_rt.cli.output import say
+    from kronos_rt.cli.serving import serve
+    from kronos_rt.data.reading import read_table
+    from kronos_rt.options import whole_number
+    from kronos_rt.streaming.snapshot import check_target
+
+    whole_number("`refresh_after`", args.refresh_after, 1)
+    if args.snapshot:
+        check_target(args.snapshot)
+    chosen = options.sampling_options(args) | options.given(args, "calendar", "calibration")
+    if args.restore:
+        if ignored := [name for name, value in chosen.items() if value is not False] + ["no_clean"] * (not args.clean):
+            raise OptionError(f"--{ignored[0].replace('_', '-')} can't go with --restore: a snapshot has its settings")
+        live = options.load_runtime(args).restore(args.restore)
+    else:
+        bars = read_table(args.history, options.read_options(args))
+        live = options.load_runtime(args).stream(bars, clean=args.clean, **chosen)
+    if live.symbols:
+        first = live.forecast()
+        first.quantiles(args.quantiles)  # refuse bad ones now, not at each bar
+        for note in [*first.notes, *(f"left out {symbol}" for symbol in live.left_out)]:
+            say(f"note: {note}")
+    serve(live, args)

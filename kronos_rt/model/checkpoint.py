@@ -33,17 +33,20 @@ class Checkpoint:
     is_demo: bool = False
 
     def __post_init__(self) -> None:
-        ours, theirs = self.predictor_config, self.tokenizer_config
-        if (ours.s1_bits, ours.s2_bits) != (theirs.s1_bits, theirs.s2_bits):
-            raise ModelError(
-                f"The tokenizer makes tokens of {theirs.s1_bits} + {theirs.s2_bits} bits, but {self.name} reads "
-                f"{ours.s1_bits} + {ours.s2_bits}. Use the tokenizer that it was trained with."
-            )
-        if theirs.d_in != BAR_COLUMNS:
-            raise ModelError(
-                f"The tokenizer of {self.name} reads {theirs.d_in} columns, but a bar has {BAR_COLUMNS}. "
-                "Use one trained on open, high, low, close, volume and amount."
-            )
+        check_pair(self.name, self.predictor_config, self.tokenizer_config)
+
+
+def check_pair(name: str, predictor: PredictorConfig, tokenizer: TokenizerConfig) -> None:
+    if (predictor.s1_bits, predictor.s2_bits) != (tokenizer.s1_bits, tokenizer.s2_bits):
+        raise ModelError(
+            f"The tokenizer makes tokens of {tokenizer.s1_bits} + {tokenizer.s2_bits} bits, but {name} reads "
+            f"{predictor.s1_bits} + {predictor.s2_bits}. Use the tokenizer that it was trained with."
+        )
+    if tokenizer.d_in != BAR_COLUMNS:
+        raise ModelError(
+            f"The tokenizer of {name} reads {tokenizer.d_in} columns, but a bar has {BAR_COLUMNS}. "
+            "Use one trained on open, high, low, close, volume and amount."
+        )
 
 
 def load_checkpoint(
@@ -105,7 +108,8 @@ def find_tokenizer(source: Source, revision: str | None = None, **hub_options: A
     if not sources.local_folder(source) and (known := sources.published(source)):
         source, revision = known.tokenizer, None
     folder = sources.find_folder(source, revision, **hub_options)
-    return folder / TOKENIZER if _read_manifest(folder) else folder
+    trained_alone = (folder / TOKENIZER).is_dir() and not (folder / storage.CONFIG).exists()
+    return folder / TOKENIZER if _read_manifest(folder) or trained_alone else folder
 
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Source) -> None:

@@ -156,7 +156,7 @@ class Size(NamedTuple):
 _BASE_TOKENIZER = TokenizerConfig(6, 256, 4, 512, 4, 4)
 
 SIZES = {
-    "demo": Size(PredictorConfig(10, 10, 3, 128, 4, 256), TokenizerConfig(6, 64, 2, 128, 2, 2)),
+    "demo": Size(PredictorConfig(10, 10, 2, 128, 4, 256), TokenizerConfig(6, 48, 2, 96, 4, 3)),
     "mini": Size(PredictorConfig(10, 10, 4, 256, 4, 512), TokenizerConfig(6, 256, 4, 512, 4, 4, group_size=5), 2048),
     "small": Size(PredictorConfig(10, 10, 8, 512, 8, 1024), _BASE_TOKENIZER),
     "base": Size(PredictorConfig(10, 10, 12, 832, 16, 2048), _BASE_TOKENIZER),

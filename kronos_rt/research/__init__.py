@@ -1,0 +1,1 @@
+"""Judging and using forecasts: walk-forward runs, metrics, calibration, backtests and simulation."""

@@ -128,6 +128,8 @@ def _draw_future(axes: Axes, last_close: float, bands: np.ndarray, closes: np.nd
     axes.fill_between(steps, q10, q90, color=_FORECAST, alpha=0.14, linewidth=0, label="80% band")
     axes.fill_between(steps, q25, q75, color=_FORECAST, alpha=0.26, linewidth=0, label="50% band")
     axes.plot(steps, median, color=_FORECAST, linewidth=2, label="Median close", zorder=3)
+    axes.margins(y=0.1)
+    axes.set_ylim(axes.get_ylim())  # one wild path must not flatten the rest
     for i, path in enumerate(np.insert(closes, 0, last_close, axis=1)):
         axes.plot(steps, path, color=_FORECAST, linewidth=0.6, alpha=0.45, label=None if i else "Sampled paths")
 

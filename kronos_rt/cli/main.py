@@ -1,6 +1,8 @@
 """Parse the command line, run a command, and turn its errors into one line."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import pkgutil
@@ -51,6 +53,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours, and would spend much of a short run searching its imports for garbage
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     parser = build_parser()
     args = parser.parse_args(argv)
     if args.command is None:

@@ -44,10 +44,14 @@ class Budget(NamedTuple):
 
     bytes: int  # of caches and activations
     rows: int  # of history in one pass
+    buckets: bool = False  # recording is dear, so shapes are padded to a few sizes
 
 
 class Memory(Protocol):
-    """Arrays on a device, and recorded work on them. Only `read` waits for the device."""
+    """Arrays on a device, and recorded work on them. Only `read` waits for the device.
+
+    Running out of memory raises MemoryError.
+    """
 
     budget: Budget
 

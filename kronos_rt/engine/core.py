@@ -1,14 +1,18 @@
 """The engine: windows in, sampled futures out."""
 
 import contextlib
+import logging
+import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from kronos_kernels.api import CALENDAR_SIZES
 from kronos_rt.engine import planning, rollout
 from kronos_rt.engine.job import Rollout, Sampling, Window
+from kronos_rt.engine.programs import MemoryShortage
 from kronos_rt.engine.session import Room, Session
 from kronos_rt.engine.stages import BAR_WIDTH, Stages
 from kronos_rt.errors import DataError, OptionError
@@ -16,9 +20,23 @@ from kronos_rt.errors import DataError, OptionError
 MAX_LOOKBACK = 65_536  # the encoder attends over the whole history, at a cost that grows with its square
 _IDLE_SESSIONS = 4
 
+log = logging.getLogger("kronos_rt")
+Result = TypeVar("Result")
+
+
+class _Warm(NamedTuple):
+    """A session with every bucket recorded."""
+
+    jobs: Room  # the largest that it serves, if need be in chunks
+    session: Session
+    turn: threading.Lock
+
 
 class Engine:
-    """Safe to call from many threads and after a fork: each call takes a session of its own, and there is no lock."""
+    """Safe to call from many threads and after a fork: each call takes a session of its own, and there is no lock.
+
+    On a GPU, calls within the shapes of a warm-up take turns at its session instead, as they would at the card.
+    """
 
     def __init__(self, stages: Stages, backend: str) -> None:
         self.stages, self.backend, self.model = stages, backend, stages.model
@@ -26,6 +44,7 @@ class Engine:
         self.max_lookback = MAX_LOOKBACK
         self.budget = stages.memory.budget.bytes
         self._idle: deque[Session] = deque(maxlen=_IDLE_SESSIONS)
+        self._warm: list[_Warm] = []
 
     def forecast(
         self,
@@ -36,23 +55,22 @@ class Engine:
     ) -> Rollout:
         """A path for each of uniforms[series, paths, horizon, 2]. `progress` counts the tokens drawn."""
         _, paths, horizon, _ = uniforms.shape
-        lengths, parts = self._checked_lengths(windows, horizon), []
-        for chunk, room in planning.chunks(self.model, self.budget, lengths, paths, horizon):
-            with self._session(room) as session:
-                chosen = [windows[i] for i in chunk]
-                parts.append(
-                    (chunk.tolist(), self._run(session, chosen, uniforms[chunk], room.paths, sampling, progress))
-                )
-        return rollout.gather(parts)
+
+        def run(session: Session, chunk: list[int], at_once: int) -> Rollout:
+            return self._run(session, [windows[i] for i in chunk], uniforms[chunk], at_once, sampling, progress)
+
+        return rollout.gather(self._in_chunks(self._checked_lengths(windows, horizon), paths, horizon, run))
 
     def embed(self, windows: Sequence[Window]) -> np.ndarray:
         """The predictor's last hidden state, float32 [series, width]."""
-        lengths = self._checked_lengths(windows, 0)
+
+        def run(session: Session, chunk: list[int], _: int) -> np.ndarray:
+            self._read(session, [windows[i] for i in chunk])
+            return session.memory.read(session.hidden[: len(chunk)])[:, 0, 0]
+
         hidden = np.empty((len(windows), self.model.predictor.d_model), np.float32)
-        for chunk, room in planning.chunks(self.model, self.budget, lengths, 1, 1):
-            with self._session(room) as session:
-                self._read(session, [windows[i] for i in chunk])
-                hidden[chunk] = session.memory.read(session.hidden)[: len(chunk), 0, 0]
+        for chunk, rows in self._in_chunks(self._checked_lengths(windows, 0), 1, 1, run):
+            hidden[chunk] = rows
         return hidden
 
     def score(self, window: Window, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, Rollout]:
@@ -71,13 +89,72 @@ class Engine:
         return history[0, :length], coarse[:paths, :horizon], fine[:paths, :horizon], result
 
     def warmup(self, *, series: int, lookback: int, horizon: int, paths: int) -> None:
-        """Allocate and record what a forecast of this size needs."""
+        """Allocate and record what a forecast of this size needs; on a GPU, any smaller one too, and for good."""
         window = Window(np.zeros((lookback, BAR_WIDTH), np.float32), np.zeros((lookback + horizon, 5), np.int32))
+        jobs, lengths = Room(series, paths, lookback, horizon), self._checked_lengths([window], horizon).repeat(series)
+        if self.stages.memory.budget.buckets and not self._warm_for(jobs):
+            self._idle.clear()
+
+            def prepare(budget: int) -> Session:
+                _, room = next(planning.chunks(self.model, budget, lengths, paths, horizon))
+                session = Session(self.stages, room)
+                session.record_all(smaller=True, slides=lookback + horizon - 1 > self.context)
+                return session
+
+            session = self._shrinking(prepare, lambda: lengths, paths, horizon)
+            # One that a larger warm-up covers is let go.
+            self._warm = [*(w for w in self._warm if not jobs.holds(w.jobs)), _Warm(jobs, session, threading.Lock())]
         self.forecast([window] * series, np.zeros((series, paths, horizon, 2), np.float32), Sampling())
 
     def new_session(self, room: Room) -> Session:
-        """A session for the caller to keep, as a stream does."""
-        return Session(self.stages, room)
+        """A session for the caller to keep, as a stream does. On a GPU its passes are recorded at once."""
+        session = Session(self.stages, room)
+        session.record_all(smaller=False, slides=False)
+        return session
+
+    def _warm_for(self, job: Room) -> _Warm | None:
+        return next((warm for warm in self._warm if warm.jobs.holds(job)), None)
+
+    def _in_chunks(
+        self, lengths: np.ndarray, paths: int, horizon: int, run: Callable[[Session, list[int], int], Result]
+    ) -> list[tuple[list[int], Result]]:
+        """run(session, series' positions, paths at once) for groups of series that fit in memory."""
+        done: list[tuple[list[int], Result]] = []
+        if self._warm and (warm := self._warm_for(Room(len(lengths), paths, int(lengths.max(initial=0)), horizon))):
+            for chunk, room in planning.chunks_within(warm.session.room, lengths, paths):
+                with warm.turn:
+                    done.append((chunk.tolist(), run(warm.session, chunk.tolist(), room.paths)))
+            return done
+        waiting = np.ones(len(lengths), bool)
+
+        def finish(budget: int) -> None:
+            (left,) = waiting.nonzero()
+            for chunk, room in planning.chunks(self.model, budget, lengths[left], paths, horizon):
+                positions = left[chunk].tolist()
+                with self._session(room) as session:
+                    done.append((positions, run(session, positions, room.paths)))
+                del session  # or it would outlive being let go for a larger one
+                waiting[positions] = False
+
+        self._shrinking(finish, lambda: lengths[waiting], paths, horizon)
+        return done
+
+    def _shrinking(
+        self, attempt: Callable[[int], Result], waiting: Callable[[], np.ndarray], paths: int, horizon: int
+    ) -> Result:
+        """attempt(budget), with ever less of it while memory runs out, down to one path of one series."""
+        budget = self.budget
+        while True:
+            try:
+                return attempt(budget)
+            except MemoryShortage:
+                _, room = next(planning.chunks(self.model, budget, waiting(), paths, horizon))
+                if room.slots == room.paths == 1 and not self._idle:
+                    raise
+            # Out here, the traceback has let go of the failed session.
+            self._idle.clear()
+            budget = min(budget, planning.room_bytes(self.model, room)) // 2
+            log.warning("out of memory with %d series and %d paths at once: trying fewer", room.slots, room.paths)
 
     def _checked_lengths(self, windows: Sequence[Window], horizon: int) -> np.ndarray:
         """Kernels index raw memory, so nothing out of range may reach them."""
@@ -104,7 +181,7 @@ class Engine:
                     break
         else:
             self._idle.clear()  # all are too small, and a large job shouldn't carry them along
-            session = self.new_session(room)
+            session = Session(self.stages, room)
         yield session
         self._idle.append(session)
 

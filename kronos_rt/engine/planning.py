@@ -29,6 +29,10 @@ def path_bytes(model: Model, history: int, horizon: int) -> int:
     return (horizon + -horizon % _HORIZON_STEP) * _position_bytes(model, "predictor", "decoder") + activations
 
 
+def room_bytes(model: Model, room: Room) -> int:
+    return room.slots * (series_bytes(model, room.history) + room.paths * path_bytes(model, room.history, room.horizon))
+
+
 def _even(total: int, most: int) -> int:
     """The size of the fewest equal parts of at most `most`, and at least 1."""
     return -(-total // -(-total // max(most, 1)))
@@ -52,3 +56,10 @@ def chunks(
         count = _even(len(waiting), budget // each)
         yield waiting[:count], Room(count, at_once, history, horizon)
         waiting = waiting[count:]
+
+
+def chunks_within(room: Room, lengths: np.ndarray, paths: int) -> Iterator[tuple[np.ndarray, Room]]:
+    """As `chunks`, for a room that is already there."""
+    count = _even(len(lengths), room.slots)
+    for chunk in np.split(np.argsort(-lengths, kind="stable"), range(count, len(lengths), count)):
+        yield chunk, room._replace(paths=_even(paths, room.paths))

@@ -1,14 +1,34 @@
 """Passes recorded once for each shape of their inputs, and replayed with new values."""
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from itertools import accumulate
 
 import numpy as np
 
 from kronos_kernels.api import Memory
+from kronos_rt.errors import BackendError
 
-MAX_PROGRAMS = 256
+MAX_PROGRAMS = 256  # besides those of a warm-up
+
+
+class MemoryShortage(BackendError):
+    """The device is full. Less work at once may still fit."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(f"out of memory: {cause}. Free some, or use fewer series, a shorter lookback or a smaller model")
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return BackendError, (str(self),)
+
+
+@contextlib.contextmanager
+def shortages() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise MemoryShortage(error) from error
 
 
 class _Program:
@@ -36,19 +56,29 @@ class Programs:
     def __init__(self, memory: Memory) -> None:
         self._memory, self._record = memory, memory.recorder()
         self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
+        self._kept: dict[Hashable, _Program] = {}
+
+    def keep(self) -> None:
+        """Never drop those recorded so far."""
+        self._kept |= self._programs
+        self._programs.clear()
 
     def run(self, key: Hashable, body: Callable[..., None], *inputs: np.ndarray) -> None:
         """body(*inputs on the device). `key` must settle the inputs' shapes, and all else that `body` depends on."""
-        program = self._programs.get(key)
-        if program is None:
-            program = _Program(self._memory, inputs)
-            program.upload(inputs)
-            arrays = program.arrays
-            program.replay = self._record(lambda: body(*arrays))
-            self._programs[key] = program
-            if len(self._programs) > MAX_PROGRAMS:
-                self._programs.popitem(last=False)
-        else:
-            self._programs.move_to_end(key)
-            program.upload(inputs)
-        program.replay()
+        try:
+            if program := self._programs.get(key):
+                self._programs.move_to_end(key)
+                program.upload(inputs)
+            elif program := self._kept.get(key):
+                program.upload(inputs)
+            else:
+                program = _Program(self._memory, inputs)
+                program.upload(inputs)
+                arrays = program.arrays
+                program.replay = self._record(lambda: body(*arrays))
+                self._programs[key] = program
+                if len(self._programs) > MAX_PROGRAMS:
+                    self._programs.popitem(last=False)
+            program.replay()
+        except MemoryError as error:  # not `shortages`, which would cost every step a microsecond
+            raise MemoryShortage(error) from error

@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kronos_kernels.api import Array, Span
-from kronos_rt.engine.programs import Programs
+from kronos_kernels.api import CALENDAR_SIZES, Array, Span
+from kronos_rt.engine import buckets
+from kronos_rt.engine.buckets import Ladder, padded
+from kronos_rt.engine.job import Sampling
+from kronos_rt.engine.programs import Programs, shortages
 from kronos_rt.engine.stages import BAR_WIDTH, Stack, Stages, State
 
 
@@ -25,28 +28,44 @@ class Room(NamedTuple):
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
 
+class _Ladders(NamedTuple):
+    series: Ladder
+    paths: Ladder
+    history: Ladder
+    window: Ladder
+    horizon: Ladder
+
+
 class Session:
     """Each method takes int arrays with an entry for each series of a batch; `slots` says which series those are.
 
     Histories of uneven length are padded on the right. Attention is causal and lengths are given with every call, so
-    what padding leaves in a cache is never seen. Running positions again overwrites them.
+    what padding leaves in a cache is never seen. Running positions again overwrites them. Where the kernel set asks
+    for buckets, each method pads its shapes further, so a call leaves a series nothing live past its last position.
     """
 
+    @shortages()
     def __init__(self, stages: Stages, room: Room, keep_logits: bool = False) -> None:
         self.stages, self.room, self.memory = stages, room, stages.memory
         slots, paths, history, horizon = room
         config, zeros = stages.model.predictor, self.memory.zeros
         self.window = min(history, stages.model.context)
+        self._ladders, window = None, self.window
+        if self.memory.budget.buckets:
+            lengths = map(buckets.of_positions, (history, window, horizon))
+            self._ladders = _Ladders(buckets.of_series(slots), buckets.of_paths(paths), *lengths)
+            # A padded pass may begin anywhere in a history. A path's begins at its first position.
+            history, window = history + self._ladders.history.slack, window + self._ladders.window.slack
 
         def states(stack: Stack) -> tuple[State, State]:
-            prefix = stages.state(stack, slots, 1, self.window)
+            prefix = stages.state(stack, slots, 1, window)
             return prefix, stages.state(stack, slots, paths, horizon, self.window)._replace(prefix=prefix.own)
 
         self._encoder = stages.state("encoder", slots, 1, history)
         self._predictor, self._predictor_paths = states("predictor")
         self._decoder, self._decoder_paths = states("decoder")
         self.history_tokens = zeros((slots, 1, history, 2), np.int32)
-        self.history_bars = zeros((slots, 1, self.window, BAR_WIDTH), np.float32)
+        self.history_bars = zeros((slots, 1, window, BAR_WIDTH), np.float32)
         self.hidden = zeros((slots, 1, 1, config.d_model), np.float32)  # of the last position prefilled
         self.path_tokens = zeros((slots, paths, horizon, 2), np.int32)
         self.path_bars = zeros((slots, paths, horizon, BAR_WIDTH), np.float32)
@@ -55,9 +74,47 @@ class Session:
         self._zeros = np.zeros(slots, np.int32)
         self._programs = Programs(self.memory)
 
+    def record_all(self, *, smaller: bool, slides: bool) -> None:
+        """Record every bucket now. This overwrites the caches, so it is for a new session.
+
+        `smaller`: also for fewer paths and a shorter horizon than the room's. `slides`: also past the context limit.
+        Large passes go first, so that the small ones find their temporary memory already there.
+        """
+        if not (ladders := self._ladders):
+            return
+        rows, fields, settings = self.memory.budget.rows, len(CALENDAR_SIZES), Sampling().settings()
+        path_counts, horizons = (ladder.rungs[::-1][: None if smaller else 1] for ladder in (ladders.paths, ladders.horizon))
+        for fewest, series in ladders.series.spans():
+            slots, zero = np.arange(series), self._zeros[:series]
+            for least, count in ladders.history.spans():
+                if fewest == 1 or fewest * least <= rows:  # the rollout makes no larger batch
+                    self.encode(slots, zero, np.zeros((series, count, BAR_WIDTH), np.float32))
+            for least, count in ladders.window.spans():
+                if fewest == 1 or fewest * least <= rows:
+                    self.prefill(slots, zero, zero, zero + count, np.zeros((series, count, fields), np.int32))
+                    self.decode_history(slots, zero, zero, count)
+            self._programs.keep()
+            for paths in path_counts:
+                uniforms = np.zeros((series, paths, 2), np.float32)
+                for count in [*(ladders.horizon.rungs[::-1] if slides else [1]), 0]:
+                    if (index := min(count, self.room.horizon - 1)) or not count:
+                        self.step(slots, zero + 1, index, np.zeros((series, index, fields), np.int32), uniforms, settings)
+                for horizon in horizons:
+                    self.decode_paths(slots, zero, paths, horizon)
+                self._programs.keep()
+        self.memory.read(self.hidden)  # the card is done when this returns
+
+    def _series(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        assert self._ladders
+        series = self._ladders.series.above(len(arrays[0]))
+        return [padded(array, series) for array in arrays]
+
     def encode(self, slots: np.ndarray, start: np.ndarray, bars: np.ndarray) -> None:
         """Bars [S, T, 6] become the history's tokens from `start` on."""
         stages, memory, state, tape = self.stages, self.memory, self._encoder, self.history_tokens
+        if self._ladders:
+            slots, start = self._series(slots, start)
+            bars = padded(bars, len(slots), self._ladders.history.above(bars.shape[1]))
 
         def body(slots: Array, zero: Array, start: Array, bars: Array) -> None:
             memory.put(tape, slots, start, stages.encode(bars, state, Span(slots, zero, start)))
@@ -69,6 +126,9 @@ class Session:
     ) -> None:
         """The predictor reads `counts` history tokens from `first` on, as positions from `start` on."""
         stages, memory, state = self.stages, self.memory, self._predictor
+        if self._ladders:
+            slots, first, start, counts = self._series(slots, first, start, counts)
+            stamps = padded(stamps, len(slots), self._ladders.window.above(stamps.shape[1]))
         tape, hidden, count = self.history_tokens, self.hidden, stamps.shape[1]
 
         def body(slots: Array, zero: Array, first: Array, start: Array, last: Array, stamps: Array) -> None:
@@ -82,6 +142,8 @@ class Session:
         """The decoder reads `count` history tokens from `first` on, as positions from `start` on."""
         stages, memory, state = self.stages, self.memory, self._decoder
         tape, bars = self.history_tokens, self.history_bars
+        if self._ladders:
+            (slots, first, start), count = self._series(slots, first, start), self._ladders.window.above(count)
 
         def body(slots: Array, zero: Array, first: Array, start: Array) -> None:
             tokens = memory.take(tape, slots, first, 1, count)
@@ -105,6 +167,12 @@ class Session:
         """
         stages, memory, state = self.stages, self.memory, self._predictor_paths
         tape, prefilled, kept = self.path_tokens, self.hidden, self.logits
+        before = stamps.shape[1]
+        if ladders := self._ladders:
+            slots, shared = self._series(slots, shared)
+            uniforms = padded(uniforms, len(slots), ladders.paths.above(uniforms.shape[1]))
+            fitting = min(ladders.horizon.above(before), self.room.horizon - (index - before))
+            stamps = padded(stamps, len(slots), before and fitting)
         (series, paths, _), count = uniforms.shape, stamps.shape[1]
 
         def body(slots: Array, shared: Array, start: Array, last: Array, index: Array, *rest: Array) -> None:
@@ -119,13 +187,16 @@ class Session:
                 memory.put(target, slots, index, values)
 
         zero = self._zeros[:series]
-        inputs = slots, shared, zero + (index - count), zero + (count - 1), zero + index, stamps, uniforms, settings
+        inputs = slots, shared, zero + (index - before), zero + (before - 1), zero + index, stamps, uniforms, settings
         self._programs.run(("step", series, paths, count), body, *inputs)
 
     def decode_paths(self, slots: np.ndarray, shared: np.ndarray, paths: int, horizon: int) -> None:
         """The paths' tokens become bars, after `shared` positions of the decoder's history."""
         stages, memory, state = self.stages, self.memory, self._decoder_paths
         tape, bars = self.path_tokens, self.path_bars
+        if self._ladders:
+            slots, shared = self._series(slots, shared)
+            paths, horizon = self._ladders.paths.above(paths), self._ladders.horizon.above(horizon)
 
         def body(slots: Array, zero: Array, shared: Array) -> None:
             tokens = memory.take(tape, slots, zero, paths, horizon)

@@ -1,17 +1,51 @@
 """Arrays as PyTorch tensors."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
-from kronos_kernels.api import Budget, Recorder
+from kronos_kernels.api import Budget, Recorder, Replay
 
-DTYPES: dict[type, torch.dtype] = {np.float32: torch.float32, np.int32: torch.int32}
+DTYPES: dict[type, torch.dtype] = {np.float32: torch.float32, np.float16: torch.float16, np.int32: torch.int32}
+_PRODUCTS = {functional.linear, functional.scaled_dot_product_attention, torch.matmul, Tensor.matmul, Tensor.__matmul__}
 
 
 def positions(first: Tensor, count: int) -> Tensor:
     """[S, count]: first[s], first[s] + 1, ..."""
     return first[:, None] + torch.arange(count, device=first.device)
+
+
+def rounds_products(device: torch.device) -> bool:
+    """Whether the host has let PyTorch multiply float32 as TF32 or bfloat16. That setting is global, and not ours."""
+    library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return device.type in ("cuda", "cpu") and library.matmul.fp32_precision not in ("none", "ieee")  # type: ignore
+
+
+class _DoubleProducts(TorchFunctionMode):
+    """In this thread alone, products are taken in float64, which no setting rounds."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _PRODUCTS:
+            return func(*args, **kwargs or {})
+        wide = (value.double() if isinstance(value, Tensor) and value.is_floating_point() else value for value in args)
+        return func(*wide, **kwargs or {}).float()
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    """PyTorch's ways to say that a device is full, as MemoryError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
+            raise MemoryError(str(error).splitlines()[0].split(". If reserved")[0]) from error
+        raise
 
 
 class TorchMemory:
@@ -21,9 +55,11 @@ class TorchMemory:
 
     # Made outside inference mode, since a tensor made inside it can't be written outside.
     @torch.inference_mode(False)
+    @memory_errors()
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Tensor:
         return torch.zeros(shape, dtype=DTYPES[dtype], device=self.device)
 
+    @memory_errors()
     def constant(self, values: np.ndarray) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), device=self.device)
 
@@ -33,6 +69,7 @@ class TorchMemory:
     def write(self, array: Tensor, values: np.ndarray) -> None:
         array.copy_(torch.from_numpy(values))
 
+    @memory_errors()
     def read(self, array: Tensor) -> np.ndarray:
         return array.to("cpu", copy=True).numpy()
 
@@ -47,5 +84,13 @@ class TorchMemory:
         return tape
 
     def recorder(self) -> Recorder:
-        # A caller's autocast would silently lower the precision.
-        return lambda run: torch.autocast(self.device.type, enabled=False)(torch.no_grad()(run))
+        def record(run: Callable[[], None]) -> Replay:
+            def replay() -> None:
+                # A caller's autocast or TF32 setting would silently lower the precision.
+                products = _DoubleProducts() if rounds_products(self.device) else contextlib.nullcontext()
+                with torch.no_grad(), torch.autocast(self.device.type, enabled=False), products, memory_errors():
+                    run()
+
+            return replay
+
+        return record

@@ -1,0 +1,7 @@
+"""The operations as Triton kernels, one launch each, replayed as CUDA graphs."""
+
+from kronos_kernels.triton.launch import INTERPRETED
+from kronos_kernels.triton.operations import TritonKernels
+from kronos_kernels.triton.tiling import Card
+
+__all__ = ["INTERPRETED", "Card", "TritonKernels"]

@@ -1,0 +1,48 @@
+"""Trade the paper's top-k portfolio on a model's forecasts.
+
+The signal at each bar's close is the mean forecast close over the last close. Orders fill at the next bar's open.
+
+examples:
+  kronos-rt backtest csi300.parquet --model kronos-small --start 2024-07-01 --plot equity.png
+  kronos-rt backtest stocks/*.csv --model kronos-small --top 10 --drop 2 --benchmark spy.csv
+  kronos-rt backtest csi300.parquet --model kronos-small --signals pred.parquet --resume run/
+"""
+
+import argparse
+
+from kronos_rt.cli import options, studies
+from kronos_rt.cli.output import check_outputs, say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_options(parser)
+    group = options.add_sampling_options(parser, horizon=10)
+    studies.restate_defaults(group, lookback=90, preset="price", samples=10, temperature=0.6, top_p=0.9)
+    studies.add_walk_options(parser)
+    group = parser.add_argument_group("portfolio")
+    group.add_argument("--top", type=int, metavar="K", help="symbols to hold (default: 50)")
+    group.add_argument("--drop", type=int, metavar="N", help="the most to swap after one bar (default: 5)")
+    group.add_argument("--hold", type=int, metavar="BARS", help="the shortest holding (default: 5)")
+    group.add_argument("--cost", type=float, metavar="X", help="of each purchase and each sale (default: 0.0015)")
+    group.add_argument("--benchmark", metavar="FILE", help="an index's bars (default: all symbols at equal weight)")
+    group = studies.add_report_options(parser, "the equity at each bar")
+    group.add_argument("--signals", metavar="FILE", help="also write the scores for Qlib, as .parquet or .csv")
+    group.add_argument("--trades", metavar="FILE", help="also write every fill")
+    options.add_reading_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from kronos_rt.research import backtest
+    from kronos_rt.tables import save_table
+
+    check_outputs([args.output, args.signals, args.trades], [args.plot], [*args.files, args.benchmark])
+    bars, chosen = studies.read_files(args.files, args), options.given(args, "top", "drop", "hold", "cost")
+    index = studies.read_files([args.benchmark], args) if args.benchmark else None
+    result = backtest(options.load_runtime(args), bars, benchmark=index, **chosen, **studies.walk_options(args))
+    if args.signals:
+        result.save_signals(args.signals)
+    if args.trades:
+        save_table(result.trades(), args.trades)
+    studies.write_report(result, args)
+    for name in filter(None, (args.signals, args.trades)):
+        say(f"wrote {name}")

@@ -1,10 +1,12 @@
 """A loaded model, and what it can be asked."""
 
 import logging
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kronos_rt.calibration import checked_correction
+from kronos_rt.data.clock import bar_size
 from kronos_rt.data.reading import read_table
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.engine.backends import open_engine
@@ -18,6 +20,9 @@ from kronos_rt.origin import make_origin, sample_paths
 from kronos_rt.progress import progress_bar
 from kronos_rt.stream import FREE_POSITIONS, Stream
 from kronos_rt.universe import plan, read_future, require_some, select
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 log = logging.getLogger("kronos_rt")
 
@@ -37,24 +42,25 @@ def load(
 
     The tokenizer and the context length that belong to it are found, unless they are given.
     """
-    engine = open_engine(
-        model,
-        tokenizer,
-        backend=backend,
-        device=device,
-        precision=precision,
-        max_context=max_context,
-        threads=threads,
-        revision=revision,
-    )
-    return Runtime(engine)
+    options: dict[str, Any] = {
+        "tokenizer": tokenizer,
+        "backend": backend,
+        "device": device,
+        "precision": precision,
+        "max_context": max_context,
+        "threads": threads,
+        "revision": revision,
+    }
+    source = None if isinstance(model, Checkpoint) else model  # keeping a Checkpoint would hold the weights twice
+    return Runtime(open_engine(model, **options), options | {"model": source})
 
 
 class Runtime:
     """Made by `load`. One runtime can be called from many threads."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, loaded_with: dict[str, Any] | None = None) -> None:
         self.engine = engine
+        self.loaded_with = loaded_with or {}  # so that a cluster's workers can load the same
         self.name, self.context, self.backend, self.is_demo = (
             engine.name,
             engine.context,
@@ -81,6 +87,7 @@ class Runtime:
         future: Any = None,
         calendar: str | None = None,
         as_of: Any = None,
+        calibration: Any = None,
         clean: bool = True,
         raw: bool = False,
         progress: bool = True,
@@ -100,6 +107,7 @@ class Runtime:
             future: the timestamps to forecast; by default they are inferred from the history.
             calendar: an exchange's code, such as "XNYS", whose holidays the inferred timestamps skip.
             as_of: ignore bars after this date or time.
+            calibration: a file saved by `kronos-rt evaluate`, or a Calibration, to correct the quantiles of close.
             clean: drop bad ticks and halts, and adjust for splits or start after them.
             raw: leave sampled bars as the model gives them, unshifted and perhaps not valid candles.
             progress: show a bar on a terminal once the work has taken a second.
@@ -123,11 +131,42 @@ class Runtime:
         settings.check_size(len(table.bounds) - 1)
         origins, left_out = plan(select(table, settings.lookback, as_of, clean), settings.horizon, times, calendar)
         require_some(len(origins), left_out)
+        sizes = () if calibration is None else {bar_size(origin.history.instants) for origin in origins}
+        correction = checked_correction(calibration, self.engine, settings, *sizes)
         with progress_bar(len(origins) * settings.samples * settings.horizon, "Forecasting", progress) as advance:
             paths = sample_paths(self.engine, origins, settings, advance)
         if left_out:
             log.warning("left out %d of %d symbols", len(left_out), len(left_out) + len(origins))
-        return Forecast(paths, origins, self.name, self.is_demo, settings, left_out, table.dropped)
+        return Forecast(paths, origins, self.name, self.is_demo, settings, left_out, table.dropped, correction)
+
+    def walk_forward(
+        self,
+        bars: Any,
+        horizon: int | None = None,
+        *,
+        windows: int | None = None,
+        step: int | None = None,
+        **options: Any,
+    ) -> "pd.DataFrame":
+        """Forecast from many past cutoffs, each time from the bars known then, as `forecast` would have.
+
+        Returns `Forecast.to_frame()`'s columns with `cutoff` and the `actual_*` bars, by symbol, cutoff and step.
+
+        Args:
+            bars: as for `forecast`, or a list of such.
+            windows: how many cutoffs; by default, all that the bars hold. The last window ends at the last bar.
+            step: bars from one cutoff to the next; the horizon.
+            options: those of `forecast` but `future` and `as_of`, and these:
+                quantiles: of close; 0.1, 0.5 and 0.9.
+                start, end: the earliest cutoff, and the last bar to use.
+                adjusted: the prices have no splits, so every gap in the actual bars is the market's.
+                price_limit: the market's daily limit, a fall past which is a split; inferred, and 0 for none.
+                scheduler: a Dask scheduler's address, or a `distributed.Client`, to run on.
+                resume: a folder that keeps finished shards, so that a run that was killed goes on from them.
+        """
+        from kronos_rt.research.walk import walk_forward
+
+        return walk_forward(self, bars, horizon=horizon, windows=windows, step=step, **options)
 
     def embed(self, bars: Any, *, lookback: int | None = None, as_of: Any = None, clean: bool = True) -> np.ndarray:
         """The predictor's last hidden state for each series, in order of first appearance: float32 [series, width].

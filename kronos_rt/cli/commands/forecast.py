@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--as-of", metavar="DATE", help="ignore bars after this date or time")
     group.add_argument("--calendar", metavar="CODE", help="skip an exchange's holidays, such as XNYS or XSHG")
     group.add_argument("--future", metavar="FILE", help="the timestamps to forecast, one a line (default: inferred)")
+    group.add_argument("--calibration", metavar="FILE", help="correct the quantiles, as saved by `evaluate`")
     group.add_argument("--no-clean", dest="clean", action="store_false", help="keep bad ticks, halts and splits")
     add_result_options(parser)
     options.add_reading_options(parser)
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from kronos_rt.data.reading import read_table
     from kronos_rt.universe import read_future
 
-    check_result_options(args, args.file, args.future)
+    check_result_options(args, args.file, args.future, args.calibration)
     reading, future = options.read_options(args), None
     bars = read_table(options.source(args.file), reading)
     if args.future:
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
         future=future,
         calendar=args.calendar,
         as_of=args.as_of,
+        calibration=args.calibration,
         clean=args.clean,
         **options.sampling_options(args),
     )

@@ -1,0 +1,269 @@
+"""Whole runs: what they write, what they keep, and how they stop and resume."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import model as reference
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+
+import kronos_rt
+from kronos_rt.cli.main import main
+from kronos_rt.data.reading import to_series
+from kronos_rt.errors import ModelError, OptionError
+from kronos_rt.model import storage
+from kronos_rt.model.checkpoint import load_checkpoint
+from kronos_rt.model.predictor import Kronos
+from kronos_rt.model.tokenizer import KronosTokenizer
+from kronos_rt.training import loop
+from kronos_rt.training.folder import LOCK, RunFolder
+from kronos_rt.training.recipe import Recipe
+from kronos_rt.training.run import train
+from tests.oracle import COLUMNS, synthetic_bars
+
+BARS = synthetic_bars(1500)
+SERIES = to_series(BARS)
+NEW = Recipe(size="demo", context=40, steps=6, tokenizer_steps=4, code_steps=4, validate_every=2, batch_tokens=128)
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr(loop, "_VALIDATION_TOKENS", 1024)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # these products are too small to share
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def tune(tiny_folder):
+    return replace(NEW, size=None, start=str(tiny_folder), context=None, code_steps=None)
+
+
+@pytest.fixture
+def csv(tmp_path):
+    BARS.to_csv(tmp_path / "bars.csv", index=False)
+    return str(tmp_path / "bars.csv")
+
+
+def weights(folder):
+    checkpoint = load_checkpoint(folder)
+    return {"predictor": dict(checkpoint.predictor), "tokenizer": dict(checkpoint.tokenizer)}
+
+
+def stop_at(patch, owner, name, count):
+    """Interrupt just before a function's `count`-th call."""
+    original, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def stopping(*args):
+        if next(calls) == count:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    patch.setattr(owner, name, stopping)
+
+
+def test_the_command_makes_a_model_that_forecasts_here_and_in_the_reference(csv, tmp_path, capsys):
+    output = str(tmp_path / "model")
+    options = ["--size", "demo", "--context", "48", "--steps", "40", "--code-steps", "200", "--batch-tokens", "256"]
+    assert main(["train", csv, "--output", output, *options]) == 0
+    assert "predictor 40/40: coarse" in capsys.readouterr().err
+    record = json.loads(Path(output, "training.json").read_text())
+    assert list(record["stages"]) == ["code", "tokenizer", "predictor"]
+    for name, factor in (("code", 0.1), ("predictor", 0.8)):
+        first = record["stages"][name]["validation"][0]
+        assert record["stages"][name]["best"] < factor * (first["coarse"] + first["fine"])
+    files = ["config.json", "kronos_rt.json", "model.safetensors", "tokenizer", "training.json"]
+    assert sorted(file.name for file in Path(output).iterdir()) == files
+
+    forecast = kronos_rt.load(output, threads=1).forecast(BARS[:40], 6, samples=1, temperature=0, raw=True)
+    assert not forecast.is_demo and load_checkpoint(output).context == 48
+    predictor = reference.Kronos.from_pretrained(output, strict=True).eval()
+    tokenizer = reference.KronosTokenizer.from_pretrained(f"{output}/tokenizer", strict=True).eval()
+    expected = reference.KronosPredictor(predictor, tokenizer, device="cpu", max_context=48).predict(
+        BARS[COLUMNS][:40], BARS["timestamp"][:40], BARS["timestamp"][40:46], 6, top_k=1, verbose=False
+    )
+    np.testing.assert_allclose(forecast.paths[0, 0], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("stage", ["tokenizer", "predictor", "both"])
+def test_fine_tuning_changes_only_the_stages_asked_for(stage, tune, tiny_folder, tmp_path):
+    state = torch.get_rng_state()
+    train(SERIES, tmp_path, replace(tune, stage=stage))
+    before, after = weights(tiny_folder), weights(tmp_path)
+    for part, name in (("predictor", "norm.weight"), ("tokenizer", "embed.weight")):
+        assert np.array_equal(before[part][name], after[part][name]) == (stage not in (part, "both"))
+    assert load_checkpoint(tmp_path).context == 32 and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_model_tuned_from_the_demo_is_the_users_own(tune, tmp_path):
+    train(SERIES, tmp_path, replace(tune, start="demo", stage="predictor", steps=1, context=32))
+    assert not load_checkpoint(tmp_path).is_demo
+
+
+def test_the_stages_can_be_trained_one_at_a_time(tmp_path):
+    train(SERIES, tmp_path / "first", replace(NEW, stage="tokenizer", code_steps=0))
+    with pytest.raises(ModelError, match="is missing"):
+        load_checkpoint(tmp_path / "first")
+    second = replace(NEW, stage="predictor", tokenizer=str(tmp_path / "first"), code_steps=None)
+    assert list(train(SERIES, tmp_path / "second", second)["stages"]) == ["predictor"]
+    expected = KronosTokenizer.from_pretrained(tmp_path / "first").to_arrays()
+    np.testing.assert_equal(weights(tmp_path / "second")["tokenizer"], expected)
+
+
+@pytest.mark.parametrize("change", [{"coarse": "sampled"}, {"precision": "bfloat16"}, {"mirror": True}], ids=str)
+def test_each_variant_takes_effect_and_learns(change, tune, tmp_path):
+    tune = replace(tune, stage="predictor", learning_rate=1e-3)
+    plain, varied = (
+        train(SERIES, tmp_path / str(index), recipe)["stages"]["predictor"]
+        for index, recipe in enumerate([tune, replace(tune, **change)])
+    )
+    assert varied["best_step"] == 6 and varied["best"] != plain["best"]
+    assert varied["best"] == pytest.approx(plain["best"], rel=0.05)
+
+
+def test_the_best_weights_are_kept_not_the_last(tune, tiny_folder, tmp_path):
+    record = train(SERIES, tmp_path, replace(tune, learning_rate=3.0, tokenizer_learning_rate=3.0))
+    assert [stage["best_step"] for stage in record["stages"].values()] == [0, 0]
+    np.testing.assert_equal(weights(tmp_path), weights(tiny_folder))
+
+
+def test_validation_predicts_each_bar_from_earlier_bars_only(tune, tiny, tmp_path, monkeypatch):
+    """The reported loss is what inference scores, fed one prefix at a time."""
+    seen, validate = [], loop.validate
+    monkeypatch.setattr(loop, "validate", lambda *args: seen.append(args[1]) or validate(*args))
+    record = train(SERIES, tmp_path, replace(tune, stage="predictor", steps=1, lookback=16, horizon=4))
+    predictor = Kronos.from_arrays(tiny.predictor_config, tiny.predictor)
+    tokenizer = KronosTokenizer.from_arrays(tiny.tokenizer_config, tiny.tokenizer)
+    (batch,) = seen[0]
+    losses = []
+    for known in range(16, 20):
+        coarse, fine = tokenizer.encode(torch.tensor(batch.bars[:, : known + 1]), half=True)
+        logits, context = predictor.decode_s1(coarse[:, :-1], fine[:, :-1], torch.tensor(batch.stamps[:, :known]))
+        pairs = (logits, coarse), (predictor.decode_s2(context, coarse[:, -1:]), fine)
+        losses.append([torch.nn.functional.cross_entropy(a[:, -1], b[:, -1]).item() for a, b in pairs])
+    reported = record["stages"]["predictor"]["validation"][0]
+    np.testing.assert_allclose([reported["coarse"], reported["fine"]], np.mean(losses, 0), rtol=1e-5)
+
+
+def test_a_run_stopped_again_and_again_ends_as_an_unbroken_one(tmp_path, monkeypatch):
+    recipe = replace(NEW, coarse="sampled")
+    train(SERIES, tmp_path / "whole", recipe)
+    # Within a stage, between stages, between the best weights and the state, and between a checkpoint's files.
+    stops = [(RunFolder, "save", 1), (loop, "_step", 4), (RunFolder, "save", 2), (loop, "_step", 4)]
+    stops += [(RunFolder, "save", 2), (storage, "write_json", 2), (loop, "_step", 4), (RunFolder, "finish", 1)]
+    for stop in stops:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            stop_at(patch, *stop)
+            train(SERIES, tmp_path / "broken", recipe)
+    train(SERIES, tmp_path / "broken", recipe)
+    np.testing.assert_equal(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no SIGKILL")
+def test_a_run_killed_in_the_middle_of_a_write_leaves_a_model_and_resumes(csv, tiny_folder, tmp_path, capsys):
+    script = """
+import os, sys
+from kronos_rt.cli.main import main
+from kronos_rt.model import storage
+save, calls = storage.save_file, iter(range(100))
+def dying(tensors, file, metadata):
+    save(tensors, file, metadata)
+    if next(calls) == 5:
+        os.truncate(file, 1000)
+        os.kill(os.getpid(), 9)
+storage.save_file = dying
+main(sys.argv[1:])
+"""
+    output = tmp_path / "model"
+    command = ["train", csv, "--from", str(tiny_folder), "--stage", "predictor", "--output", str(output)]
+    command += ["--steps", "6", "--validate-every", "2", "--batch-tokens", "128", "--threads", "1"]
+    assert subprocess.run([sys.executable, "-c", script, *command], capture_output=True).returncode == -signal.SIGKILL
+    assert list(output.glob(".model*")) and load_checkpoint(output).context == 32
+    assert main(command) == 0
+    log = capsys.readouterr().err
+    assert "predictor 4/6" in log and "predictor 2/6" not in log and not list(output.glob(".*"))
+
+
+def test_another_run_is_not_resumed_or_overwritten(tune, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at(patch, loop, "_step", 3)
+        train(SERIES, tmp_path, tune)
+    with pytest.raises(OptionError, match="unfinished run that had `steps` 6"):
+        train(SERIES, tmp_path, replace(tune, steps=7))
+    with pytest.raises(OptionError, match="other bars"):
+        train(to_series(BARS[1:]), tmp_path, tune)
+    with FileLock(tmp_path / LOCK), pytest.raises(OptionError, match="Another run"):
+        train(SERIES, tmp_path, tune)
+    train(SERIES, tmp_path, tune)
+    with pytest.raises(OptionError, match="finished run"):
+        train(SERIES, tmp_path, tune)
+
+
+def test_a_folder_in_use_is_left_alone(tune, tiny_folder):
+    before = sorted(tiny_folder.rglob("*"))
+    with pytest.raises(OptionError, match="not empty"):
+        train(SERIES, tiny_folder, tune)
+    assert sorted(tiny_folder.rglob("*")) == before
+
+
+def test_a_version_1_run_still_resumes(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures" / "run-v1", tmp_path / "run")
+    record = json.loads((folder / "training.json").read_text())
+    run = RunFolder(folder, {name: record[name] for name in ("recipe", "bars", "weights")})
+    assert Recipe(**record["recipe"]).steps == 4
+    predictor = Kronos(2, 2, 1, 8, 2, 8)
+    optimiser = loop.make_optimiser(predictor, 1e-3, 0.01)
+    with run.claim():
+        run.restore(predictor, optimiser)
+    assert run.stages["predictor"].step == 2 and optimiser.state[predictor.norm.weight]["step"] == 2
+
+    (folder / "resume.safetensors").write_bytes(b"damaged")
+    with pytest.raises(ModelError, match=r"resume\.safetensors is damaged"), run.claim():
+        pass
+    (folder / "training.json").write_text(json.dumps(record | {"version": 2}))
+    with pytest.raises(ModelError, match="version 2"), run.claim():
+        pass
+
+
+def test_divergence_stops_the_run_and_leaves_the_best_model(tune, tiny_folder, tmp_path):
+    with pytest.raises(ModelError, match=r"diverged: the predictor stage's .* is (nan|inf) at step \d.*learning_rate"):
+        train(SERIES, tmp_path, replace(tune, stage="predictor", learning_rate=1e30))
+    np.testing.assert_equal(weights(tmp_path), weights(tiny_folder))
+
+
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ("", "either --size"),
+        ("--size demo --from demo", "either --size"),
+        ("--size huge", "--size must be one of"),
+        ("--size demo --stage predictor", "needs a trained tokenizer"),
+        ("--from demo --code-steps 5", "--code-steps applies only"),
+        ("--from demo --steps 0", "--steps must be a whole number"),
+        ("--from demo --learning-rate nan", "--learning-rate must be a positive"),
+        ("--from demo --validate-from soon", "--validate-from must be written like"),
+        ("--from demo --lookback 500 --horizon 20", "exceed the --context of 512"),
+        ("--from demo --until 2024-01-03", "Too little data"),
+        ("--from demo --device cuda:99", "There is no cuda:99"),
+        ("--from demo --device tpu", "--device must be"),
+        ("--from ./gone", "There is no model"),
+    ],
+)
+def test_a_bad_command_says_why_and_writes_nothing(options, cause, csv, tmp_path, capsys):
+    assert main(["train", csv, "--output", str(tmp_path / "model"), *options.split()]) == 2
+    assert cause in capsys.readouterr().err and not (tmp_path / "model").exists()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpu_trains_as_the_cpu_does(tmp_path):
+    cpu, gpu = (train(SERIES, tmp_path / device, NEW, device=device)["stages"] for device in ("cpu", "cuda"))
+    assert gpu["predictor"]["best"] == pytest.approx(cpu["predictor"]["best"], rel=0.2)
+    assert load_checkpoint(tmp_path / "cuda").context == 40

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kronos_export.verification import Report, check_bundle, checkpoint_of
-from kronos_rt.engine.backends import BUNDLE_MANIFEST, usable_cores
+from kronos_rt.engine.backends import BUNDLE_MANIFEST, default_threads
 from kronos_rt.engine.bundle import cuda, open_bundle
 from kronos_rt.engine.bundle.layout import ENGINES, PRECISIONS
 from kronos_rt.engine.bundle.manifest import FILES, KIND, Limits, Manifest, describe, write_manifest
@@ -94,7 +94,7 @@ def export(
 
 
 def _check(folder: Path, checkpoint: Checkpoint, where: tuple[str, str]) -> Report:
-    report = check_bundle(folder, open_bundle(folder, *where, "float32", None, usable_cores()), checkpoint)
+    report = check_bundle(folder, open_bundle(folder, *where, "float32", None, default_threads()), checkpoint)
     if not report.passed:
         raise BackendError(
             f"nothing was written, because {report.subject} differs from the PyTorch modules: "

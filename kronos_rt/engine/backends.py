@@ -14,13 +14,15 @@ from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint
 from kronos_rt.model.sources import Source, local_folder
 
 BACKENDS = ("auto", "cpu", "torch", "triton", "onnx", "tensorrt")
+PRECISIONS = {"cpu": ("float32", "int16", "int8"), "torch": ("float32",)}
 BUNDLE_MANIFEST = "bundle.json"
 MAX_THREADS = 256
 _DEFAULT_THREADS = 16  # at most: a step is cut into some 60 calls, and all threads meet after each
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def default_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _DEFAULT_THREADS)
 
 
 def open_engine(
@@ -38,7 +40,7 @@ def open_engine(
         raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
         raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    device, threads = str(device), int(threads or min(usable_cores(), _DEFAULT_THREADS))
+    device, threads = str(device), int(threads or default_threads())
     folder = None if isinstance(model, Checkpoint) else local_folder(model)
     if folder and (folder / BUNDLE_MANIFEST).exists():
         if tokenizer is not None or revision is not None:
@@ -58,9 +60,10 @@ def open_engine(
         from kronos_rt.engine.gpu import open_triton
 
         return open_triton(checkpoint, device, precision)
-    if precision != "float32":
-        raise OptionError(f"precision must be float32 on backend {backend!r}, not {precision!r}")
-    return Engine(Forward(checkpoint, _kernels(backend, device, threads)), backend)
+    if precision not in PRECISIONS[backend]:
+        choices = " or ".join(PRECISIONS[backend])
+        raise OptionError(f"precision must be {choices} on backend {backend!r}, not {precision!r}")
+    return Engine(Forward(checkpoint, _kernels(backend, device, precision, threads)), backend)
 
 
 def _default_backend(device: str) -> str:
@@ -80,13 +83,13 @@ def _has_nvidia_driver() -> bool:
     return True
 
 
-def _kernels(backend: str, device: str, threads: int) -> Kernels:
+def _kernels(backend: str, device: str, precision: str, threads: int) -> Kernels:
     if backend == "cpu":
         if device not in ("auto", "cpu"):
             raise OptionError(f"backend 'cpu' can't run on device {device!r}")
         from kronos_kernels.cpu import CpuKernels
 
-        return CpuKernels(threads)
+        return CpuKernels(threads, precision)
 
     import torch
 

@@ -25,6 +25,8 @@ class Figures(NamedTuple):
 LIMITS = {
     "float32": Figures(0.98, 1e-7, 1e-7, 1e-3, 1e-3),
     "float16": Figures(0.98, 1e-4, 1e-4, 0.2, 0.1),
+    "int16": Figures(0.98, 1e-4, 1e-4, 0.2, 0.1),
+    "int8": Figures(0.98, 1e-3, 1e-3, 1.0, 0.25),
 }
 _TRIES = 3
 

@@ -63,7 +63,7 @@ class CpuMemory:
         self._local = threading.local()
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-        size = 4 * math.prod(shape)
+        size = np.dtype(dtype).itemsize * math.prod(shape)
         if size < _HUGE_PAGE // 16:
             block = _aligned(size, 128)
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from kronos_kernels.api import Embedding, Span
 from kronos_kernels.cpu.attention import Attend, Store
-from kronos_kernels.cpu.linear import Linear, Norm
+from kronos_kernels.cpu.linear import INT16_LENGTH, Linear, Norm
 from kronos_kernels.cpu.memory import CpuMemory
 from kronos_kernels.cpu.native import ceil_div, round_up
 from kronos_kernels.cpu.product import PANEL, TILE
@@ -15,6 +15,7 @@ from kronos_kernels.cpu.sampling import Sample
 from kronos_kernels.cpu.tokens import Bits, Embed
 from kronos_kernels.cpu.vector import LANES
 
+PRECISIONS = {"float32": 32, "int16": 16, "int8": 8}
 _BLOCK_FLOATS = 48 << 10  # of a linear layer's input that a worker keeps in its L2 cache
 _QUERY_BLOCK = 4 * TILE
 
@@ -22,8 +23,11 @@ _QUERY_BLOCK = 4 * TILE
 class Matrix(NamedTuple):
     weight: np.ndarray
     bias: np.ndarray
+    steps: np.ndarray
+    inputs: int
     outputs: int
     gated: bool
+    bits: int
 
 
 class Cache(NamedTuple):
@@ -49,19 +53,32 @@ def _by_heads(shape: tuple[int, ...], own: Cache, span: Span) -> tuple[tuple[Any
 
 
 class CpuKernels(CpuMemory):
+    """`precision` is that of the linear layers; attention, the caches and the residual stream are always float32."""
+
+    def __init__(self, threads: int, precision: str = "float32") -> None:
+        super().__init__(threads)
+        self._bits = PRECISIONS[precision]
+
     def matrix(
         self, weight: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        parts = 2 if gated else 1
-        outputs, columns = len(weight) // parts, PANEL // parts
+        parts, bits = 2 if gated else 1, 32 if exact else self._bits
+        (rows, inputs), columns = weight.shape, PANEL // parts
+        outputs, steps = rows // parts, np.ones(rows, np.float32)
 
-        def pack(rows: np.ndarray) -> np.ndarray:
-            rows = rows.reshape(parts, outputs, -1)
+        def pack(words: np.ndarray) -> np.ndarray:
+            words = words.reshape(parts, outputs, -1)
             if outputs % columns:
-                rows = np.pad(rows, ((0, 0), (0, -outputs % columns), (0, 0)))
-            return self.constant(rows.reshape(parts, -1, columns, rows.shape[2]).transpose(1, 3, 0, 2))
+                words = np.pad(words, ((0, 0), (0, -outputs % columns), (0, 0)))
+            return self.constant(words.reshape(parts, -1, columns, words.shape[2]).transpose(1, 3, 0, 2))
 
-        return Matrix(pack(weight), pack(np.zeros(len(weight), np.float32) if bias is None else bias), outputs, gated)
+        if bits < 32:
+            reach = np.linalg.norm(weight, axis=1) / INT16_LENGTH if bits == 16 else np.abs(weight).max(1) / 127
+            steps = np.maximum(reach, np.float32(1e-30))
+            whole = np.rint(weight / steps[:, None]).astype(f"int{bits}")
+            weight = np.pad(whole, ((0, 0), (0, inputs % 2))).view(f"int{2 * bits}")  # a pair is one element
+        bias = np.zeros(rows, np.float32) if bias is None else bias
+        return Matrix(pack(weight), pack(bias), pack(steps), inputs, outputs, gated, bits)
 
     def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Cache:
         capacity = round_up(capacity, PANEL)
@@ -71,12 +88,14 @@ class CpuKernels(CpuMemory):
     def linear(
         self, x: np.ndarray, matrix: Matrix, *, norm: bool = False, residual: np.ndarray | None = None
     ) -> np.ndarray:
-        weight, bias, outputs, gated = matrix
-        rows, inputs, panels = math.prod(x.shape[:-1]), x.shape[-1], len(weight)
+        weight, bias, steps, inputs, outputs, gated, bits = matrix
+        rows, panels = math.prod(x.shape[:-1]), len(weight)
         out = self._empty((*x.shape[:-1], outputs))
         block = _even_block(rows, min(max(_BLOCK_FLOATS // inputs, 6 * TILE), 24 * TILE))
-        arguments = Linear(x, weight, bias, residual, out, rows, inputs, outputs, panels, block, norm, gated)
-        self._call(arguments, ceil_div(rows, block) * panels, block * (PANEL + 1))
+        arguments = Linear(
+            x, weight, bias, steps, residual, out, rows, inputs, outputs, panels, block, norm, gated, bits
+        )
+        self._call(arguments, ceil_div(rows, block) * panels, block * (PANEL + 1 + round_up(inputs, LANES) // 2))
         return out
 
     def norm(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
@@ -126,7 +145,7 @@ class CpuKernels(CpuMemory):
         return tokens
 
     def unbinarise(self, tokens: np.ndarray, matrix: Matrix, coarse_bits: int) -> np.ndarray:
-        latent = self._empty((*tokens.shape[:3], matrix.weight.shape[1]))
+        latent = self._empty((*tokens.shape[:3], matrix.inputs))
         self._convert_bits(tokens, latent, coarse_bits, pack=False)
         return self.linear(latent, matrix)
 

@@ -21,7 +21,7 @@ REGISTERS = 32 if "+avx512f" in _HAS or _TRIPLE.startswith(("aarch64", "arm64"))
 Vector = Any
 I32 = ir.IntType(32)
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_INTEGERS = ir.VectorType(I32, LANES)
+INTEGERS = ir.VectorType(I32, LANES)
 
 
 class _VectorType(types.Type):
@@ -44,7 +44,7 @@ def emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value
 
 def emit_splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, _INTEGERS(None))
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, INTEGERS(None))
 
 
 def emit_load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
@@ -95,7 +95,7 @@ def _emit_maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 def _reduction(combine: Callable[..., ir.Value]) -> Any:
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         for level in reversed(range(LANES.bit_length() - 1)):
-            partners = _INTEGERS([lane ^ (1 << level) for lane in range(LANES)])
+            partners = INTEGERS([lane ^ (1 << level) for lane in range(LANES)])
             value = combine(builder, value, builder.shuffle_vector(value, value, partners))
         return builder.extract_element(value, I32(0))
 
@@ -116,12 +116,12 @@ def _emit_exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     series = constant(1 / math.factorial(7))
     for power in reversed(range(7)):
         series = emit_fma(builder, series, r, constant(1 / math.factorial(power)))
-    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, _INTEGERS), _INTEGERS([23] * LANES)), VECTOR)
+    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, INTEGERS), INTEGERS([23] * LANES)), VECTOR)
     return builder.select(builder.fcmp_ordered("<", x, constant(-60.0)), constant(0.0), builder.fmul(series, scale))
 
 
 def _emit_mask(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
-    return builder.icmp_signed("<", _INTEGERS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
+    return builder.icmp_signed("<", INTEGERS(list(range(LANES))), emit_splat(builder, builder.trunc(count, I32)))
 
 
 def _emit_load_masked(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value) -> ir.Value:
@@ -134,9 +134,17 @@ def _emit_store_masked(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value
     emit_call(builder, name, ir.VoidType(), value, pointer, I32(4), _emit_mask(builder, count))
 
 
+def _emit_store_int16(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
+    """Rounded to the nearest: the low bits of a float near 1.5 * 2^23 are a whole number."""
+    shorts = ir.VectorType(ir.IntType(16), LANES)
+    rounded = builder.bitcast(builder.fadd(value, VECTOR([1.5 * 2**23] * LANES)), INTEGERS)
+    builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), align=4)
+
+
 splat = _operation(_vector, lambda builder, value: value)
 load = _operation(_vector, emit_load)
 store = _operation(types.void, emit_store)
+store_int16 = _operation(types.void, _emit_store_int16)
 fma = _operation(_vector, emit_fma)
 exp = _operation(_vector, _emit_exp)
 maximum = _operation(_vector, _emit_maximum)

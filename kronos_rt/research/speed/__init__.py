@@ -1,0 +1,1 @@
+"""`kronos-rt bench`: latency on this machine, beside its floor and the reference."""

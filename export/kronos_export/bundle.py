@@ -23,9 +23,10 @@ def symbolic_forward(checkpoint: Checkpoint, precision: str) -> Forward:
 def write_graphs(folder: Path, forward: Forward, manifest: Manifest) -> None:
     histories = (stage for stage in STAGES.values() if not stage.of_paths)
     rotaries = {stage.stack: forward.rotary(stage.stack, manifest.capacity(stage)) for stage in histories}
+    limits = {"context": manifest.model.context} | {f"max_{k}": v for k, v in manifest.limits._asdict().items()}
     with (folder / WEIGHTS).open("wb") as file:
         weights = WeightFile(file)
-        for graph, name in GRAPH_FILES.items():
+        for graph, file_name in GRAPH_FILES.items():
             signature = manifest.signature(graph)
             inputs = {name: placeholder(name, *tensor) for name, tensor in signature.inputs.items()}
             if graph == FORECAST:
@@ -33,4 +34,7 @@ def write_graphs(folder: Path, forward: Forward, manifest: Manifest) -> None:
             else:
                 results = stage_graph(forward, rotaries, graph, inputs)
             outputs = {name: (results[name], tensor.shape) for name, tensor in signature.outputs.items()}
-            (folder / name).write_bytes(to_model(graph, inputs.values(), outputs, weights).SerializeToString())
+            model = to_model(graph, inputs.values(), outputs, weights)
+            for key, value in limits.items():  # so that a host needs no JSON parser
+                model.metadata_props.add(key=key, value=str(value))
+            (folder / file_name).write_bytes(model.SerializeToString())

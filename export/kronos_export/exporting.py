@@ -1,12 +1,12 @@
 """From a checkpoint to a checked bundle."""
 
-import os
 from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from kronos_export.verification import Report, check_bundle, checkpoint_of
+from kronos_export.origin import bundle_folder, checkpoint_of, locate
+from kronos_export.verification import Report, check_bundle
 from kronos_rt.engine.backends import BUNDLE_MANIFEST, default_threads
 from kronos_rt.engine.bundle import cuda, open_bundle
 from kronos_rt.engine.bundle.layout import ENGINES, PRECISIONS
@@ -16,7 +16,7 @@ from kronos_rt.engine.bundle.trt_builder import ENGINE_FILES, Library, build_eng
 from kronos_rt.errors import BackendError, ModelError, OptionError
 from kronos_rt.files import atomic
 from kronos_rt.model.checkpoint import MAX_CONTEXT, Checkpoint
-from kronos_rt.model.sources import Source, local_folder
+from kronos_rt.model.sources import Source
 from kronos_rt.options import MAX_SAMPLES, whole_number
 
 # TensorRT fixes its caches' lengths and plans its memory by these. On ONNX Runtime a limit costs nothing.
@@ -66,11 +66,11 @@ def export(
     # Only TensorRT for RTX builds without a GPU.
     gpu = cuda.Gpu(0) if library and (cuda.has_gpu() or not library.is_rtx) else None
 
-    if not isinstance(model, Checkpoint) and (folder := local_folder(model)) and (folder / BUNDLE_MANIFEST).exists():
+    if folder := bundle_folder(model):
         raise ModelError(f"{folder} is a bundle already. Export the checkpoint that it came from.")
     checkpoint = checkpoint_of(model, tokenizer, revision, max_context)
     limits = _limits(DEFAULT_LIMITS[format], checkpoint.context, max_batch, max_paths, max_horizon, max_lookback)
-    source = {"model": checkpoint.name, "tokenizer": tokenizer and os.fspath(tokenizer), "revision": revision}
+    source = {"model": locate(model, output), "tokenizer": locate(tokenizer, output), "revision": revision}
     built_with |= {"tensorrt": library.name} if library else {}
 
     from kronos_export.bundle import symbolic_forward, write_graphs  # imports onnx

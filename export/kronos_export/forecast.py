@@ -19,8 +19,9 @@ from kronos_rt.engine.stages import Stack, State
 class GrowingKernels(OnnxKernels):
     """Caches that start empty and are appended to. A loop copies what it carries, so they are kept short."""
 
-    def write(self, cached: Value, new: Value, start: Value) -> Value:
-        return concat([cached, new], 2)
+    def write(self, cache: Cache, keys: Value, values: Value, start: Value, count: Value) -> Cache:
+        keys, values = concat([cache.keys, keys], 2), concat([cache.values, values], 2)
+        return cache._replace(keys=keys, values=values, capacity=cache.capacity + count)
 
 
 def _all(condition: Value) -> Value:
@@ -28,7 +29,7 @@ def _all(condition: Value) -> Value:
 
 
 def _checked(inputs: Mapping[str, Value], context: int, limits: Limits) -> Value:
-    """0 as int64 [1], if the inputs are sound. ONNX can't raise, so a node named for each rule fails if it is broken."""
+    """0 as int64 [1], if the inputs are sound. ONNX can't raise, so a node named for a broken rule fails."""
     bars, calendar, uniforms, sampling = (inputs[name] for name in ("bars", "calendar", "uniforms", "sampling"))
     series, lookback, paths, horizon = bars.size(0), bars.size(1), uniforms.size(1), uniforms.size(2)
     temperature, top_k, top_p = sampling.split(0, 3)
@@ -103,7 +104,10 @@ def forecast_graph(
 
     def step(turn: Value, carried: list[Value]) -> list[Value]:
         drawn, *parts = carried
-        own = [Cache(*parts[2 * i : 2 * i + 2], cache.heads, cache.size) for i, cache in enumerate(state.own)]
+        own = [
+            cache._replace(keys=keys, values=values, capacity=turn.unsqueeze(0))
+            for cache, keys, values in zip(state.own, parts[::2], parts[1::2], strict=True)
+        ]
         now, stamps = state._replace(own=own), future.gather(turn.unsqueeze(0), 1)
         hidden = forward.predict(drawn.slice(2, -1), stamps, None, now, Span(None, shared, each(turn)))
         new = forward.draw(hidden, uniforms.gather(turn + 1, 2), settings, now, Span(None, shared, each(turn + 1)))[0]

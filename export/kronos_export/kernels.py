@@ -10,8 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kronos_export.values import WEIGHT, Operand, Value, arange, concat, constant, minimum, op, top_values, where, zeros
+from kronos_export.values import (
+    WEIGHT,
+    Operand,
+    Value,
+    arange,
+    concat,
+    constant,
+    minimum,
+    op,
+    top_values,
+    vector,
+    where,
+    zeros,
+)
 from kronos_kernels.api import CALENDAR_SIZES, NORM_EPSILON, Embedding, Span
+from kronos_rt.errors import OptionError
 
 _HIDDEN = -1e30  # added to a score that must get no weight
 
@@ -29,6 +43,7 @@ class Cache(NamedTuple):
     values: Value
     heads: int
     size: int
+    capacity: Value  # [1]: the same value for all of a stack's caches, so that they share their masks
 
 
 def _positions(first: Value, count: Value) -> Value:
@@ -38,7 +53,7 @@ def _positions(first: Value, count: Value) -> Value:
 
 def _mask(cache: Cache, visible: Value) -> Value:
     """[S, 1, T, capacity], to add to scores: hides all but the first visible[S, T] keys."""
-    return where(arange(cache.keys.size(2)) < visible.unsqueeze(1, 3), constant(0, np.float32), _HIDDEN)
+    return where(arange(cache.capacity) < visible.unsqueeze(1, 3), constant(0, np.float32), _HIDDEN)
 
 
 def _by_head(x: Value, cache: Cache, count: Value) -> Value:
@@ -79,14 +94,17 @@ class OnnxKernels:
     def matrix(
         self, weight: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False, exact: bool = False
     ) -> Matrix:
-        packed = constant(weight.T, np.float32 if exact else self._dtype, WEIGHT)
+        dtype = np.dtype(np.float32) if exact else self._dtype
+        if (largest := np.abs(weight).max()) > np.finfo(dtype).max:
+            raise OptionError(f"this model has a weight of {largest:.3g}, too large for {dtype}: export it in float32")
+        packed = constant(weight.T, dtype, WEIGHT)
         return Matrix(packed, None if bias is None else self.constant(bias), gated, *weight.T.shape)
 
     def cache(
         self, slots: Operand, paths: Operand, heads: int, capacity: Operand, size: int, *, exact: bool = False
     ) -> Cache:
         empty = zeros(np.float32 if exact else self._dtype, slots, paths * heads, capacity, size)
-        return Cache(empty, empty, heads, size)
+        return Cache(empty, empty, heads, size, vector(capacity))
 
     def linear(self, x: Value, matrix: Matrix, *, norm: bool = False, residual: Value | None = None) -> Value:
         y = self.norm(x, constant(np.ones(matrix.inputs, np.float32))) if norm else x
@@ -115,15 +133,15 @@ class OnnxKernels:
         return self._store(cache, k, v, span, rows(x).shape[2])
 
     def _store(self, cache: Cache, k: Value, v: Value, span: Span, count: Value) -> Cache:
+        return self.write(cache, _by_head(k, cache, count), _by_head(v, cache, count), span.start, count)
+
+    def write(self, cache: Cache, keys: Value, values: Value, start: Value, count: Value) -> Cache:
+        """In place, where the host binds one buffer as the input and the output."""
         keys, values = (
-            self.write(old, _by_head(new, cache, count), span.start)
-            for old, new in ((cache.keys, k), (cache.values, v))
+            op("TensorScatter", old, new, start.cast(np.int64))
+            for old, new in ((cache.keys, keys), (cache.values, values))
         )
         return cache._replace(keys=keys, values=values)
-
-    def write(self, cached: Value, new: Value, start: Value) -> Value:
-        """In place, where the host binds one buffer as the input and the output."""
-        return op("TensorScatter", cached, new, start.cast(np.int64))
 
     def attention(self, q: Value, own: Cache, prefix: Cache | None, span: Span) -> Value:
         return self._attend(rows(q), own, prefix, span, span.start + 1)
@@ -140,11 +158,11 @@ class OnnxKernels:
             mixed = (op("Softmax", scores + mask).cast(dtype) @ own.values).reshape(0, heads, -1, size)
         else:
             # All of a series' paths meet its prefix in one product.
-            length = prefix.keys.size(2)
+            length = prefix.capacity
             shared = _scores(queries.reshape(0, heads, -1, size), prefix).reshape(0, -1, count, length)
             mask = concat([_mask(prefix, span.shared.cast(np.int64).unsqueeze(1).expand(1, count)), mask], 3)
             weights = op("Softmax", concat([shared, scores], 3) + mask).cast(dtype)
-            shared, weights = weights.split(3, [length, own.keys.size(2)])
+            shared, weights = weights.split(3, [length, own.capacity])
             mixed = shared.reshape(0, heads, -1, length) @ prefix.values
             mixed += (weights @ own.values).reshape(0, heads, -1, size)
         return _laid_out(mixed.transpose(0, 2, 1, 3).reshape(0, paths, count, heads * size).cast(np.float32), q)
@@ -166,14 +184,18 @@ class OnnxKernels:
         return _laid_out(x + fields.reduce("Sum", 2, keep=False).unsqueeze(1), rows(tokens))
 
     def sample(self, logits: Value, uniforms: Value, settings: Value, coarse: Value | None = None) -> Value:
-        temperature, top_k, top_p = (settings.gather(index) for index in range(3))
+        temperature, top_k, top_p = settings.split(0, 3)
         vocabulary, last_axis = logits.size(3), constant(3, np.int64)
-        ranked = top_values(logits, vocabulary)
+        # Sorting costs more than all the rest, so no more are ranked than the filter needs. More would change nothing.
+        everything = vocabulary.cast(np.float32)
+        needed = where(top_k > 0, minimum(top_k, everything), where(top_p < 1, everything, 1))
+        ranked = top_values(logits, needed.cast(np.int64))
         best = ranked.slice(3, 0, 1)
         mass = op("CumSum", op("Exp", (ranked - best) / temperature), last_axis)
         within_p = (mass <= mass.slice(3, -1) * top_p).cast(np.float32).reduce("Sum", 3)
-        last_kept = minimum(where(top_k > 0, top_k - 1, within_p), vocabulary.cast(np.float32) - 1)
-        kept = logits >= op("GatherElements", ranked, last_kept.cast(np.int64), axis=3)
+        last_kept = minimum(where(top_k > 0, top_k - 1, within_p), needed - 1)
+        least = op("GatherElements", ranked, last_kept.cast(np.int64), axis=3)
+        kept = logits >= where((top_k > 0) | (top_p < 1), least, _HIDDEN)
         weights = op("Exp", (logits - best) / temperature) * kept.cast(np.float32)
         cdf = op("CumSum", weights, last_axis)
         target = uniforms.gather(0 if coarse is None else 1, 2).unsqueeze(2, 3) * cdf.slice(3, -1)

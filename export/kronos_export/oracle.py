@@ -1,4 +1,4 @@
-"""The PyTorch modules as the judge of an engine. They share neither its folded weights, nor its caches, nor its pass."""
+"""The PyTorch modules as the judge of an engine. They share neither its folded weights, its caches nor its pass."""
 
 import numpy as np
 import torch

@@ -20,9 +20,12 @@ def stage_graph(forward: Forward, rotaries: Rotaries, stage: str, inputs: Mappin
 
     def caches(role: str) -> list[Cache | None]:
         """None stands for one that this stage does not use."""
+        given = [value for name, value in inputs.items() if name.startswith(role)]
         return [
-            Cache(inputs[role + keys], inputs[role + values], heads, size) if role + keys in inputs else None
-            for layer, (heads, size) in enumerate(forward.model.caches(stack))
+            Cache(inputs[role + keys], inputs[role + values], *shape, given[0].size(2))
+            if role + keys in inputs
+            else None
+            for layer, shape in enumerate(forward.model.caches(stack))
             for keys, values in [cache_names(layer)]
         ]
 

@@ -50,7 +50,7 @@ class Value:
 
     def size(self, axis: int) -> "Value":
         """The length of an axis, as int64 [1]."""
-        return op("Shape", self, start=axis, dtype=np.int64, **({} if axis == -1 else {"end": axis + 1}))
+        return op("Shape", self, start=axis, end=axis + 1, dtype=np.int64)
 
     def reshape(self, *sizes: Operand) -> "Value":
         """As in ONNX, 0 keeps an axis as it is."""

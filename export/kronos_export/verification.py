@@ -1,26 +1,25 @@
 """Checking any model or bundle, on any backend and in any precision, against the PyTorch modules."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
+from kronos_export.origin import bundle_folder, checkpoint_of, exported_from
 from kronos_rt.data import scaling
 from kronos_rt.data.series import CLOSE, MIN_BARS
-from kronos_rt.engine.backends import BUNDLE_MANIFEST, open_engine, usable_cores
+from kronos_rt.engine.backends import open_engine
 from kronos_rt.engine.bundle.layout import FORECAST, GRAPH_FILES
-from kronos_rt.engine.bundle.manifest import Manifest
 from kronos_rt.engine.bundle.ort import open_session
 from kronos_rt.engine.bundle.stages import BundleEngine
 from kronos_rt.engine.compare import LIMITS, Comparison, compare, random_window
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling, Window
-from kronos_rt.engine.weights import fingerprint
-from kronos_rt.errors import ModelError, OptionError
-from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint
-from kronos_rt.model.sources import Source, local_folder
+from kronos_rt.errors import OptionError
+from kronos_rt.model.checkpoint import Checkpoint
+from kronos_rt.model.sources import Source
 
 _HORIZON, _PATHS = 4, 2
 _TRIES = 3
@@ -98,7 +97,7 @@ def check_bundle(folder: Path, engine: BundleEngine, checkpoint: Checkpoint, bar
     precision = engine.manifest.precision
     report = check(engine, checkpoint, precision, bars)
     if engine.context > MIN_BARS:
-        session, limit = open_session(folder / GRAPH_FILES[FORECAST], usable_cores()), LIMITS[precision].forecast_error
+        session, limit = open_session(folder / GRAPH_FILES[FORECAST], threads=1), LIMITS[precision].forecast_error
         for seed in range(_TRIES):  # a bit of a token within rounding of zero sends every path its own way
             report.single_call = _single_call_error(session, engine, seed), limit
             if report.single_call[0] <= limit:
@@ -121,27 +120,6 @@ def _single_call_error(session: Any, engine: BundleEngine, seed: int) -> float:
     return float(np.median((np.abs(paths[0] - expected) / stats.scale).max(axis=(1, 2))))
 
 
-def _origin(manifest: Manifest, against: Source | Checkpoint | None, tokenizer: Source | None) -> Checkpoint:
-    """The checkpoint that a bundle was exported from."""
-    if isinstance(against, Checkpoint):
-        checkpoint = against
-    elif against is not None:
-        checkpoint = load_checkpoint(against, tokenizer)
-    else:
-        source = manifest.source
-        try:
-            checkpoint = load_checkpoint(source["model"] or "", source["tokenizer"], revision=source["revision"])
-        except ModelError as error:
-            raise ModelError(
-                f"The checkpoint that the bundle was exported from can't be had, so name it with `against`. {error}"
-            ) from error
-    if fingerprint(checkpoint) != manifest.model.fingerprint:
-        raise ModelError(
-            f"{checkpoint.name} holds other weights than the bundle was exported from. Name that one with `against`."
-        )
-    return checkpoint
-
-
 def verify(
     model: Source | Checkpoint,
     tokenizer: Source | None = None,
@@ -156,22 +134,13 @@ def verify(
         against: for a bundle, the checkpoint that it was exported from, if that is no longer where it was.
         bars: a frame or a file whose first symbol is used; by default, a random walk.
     """
-    folder = None if isinstance(model, Checkpoint) else local_folder(model)
-    if folder and (folder / BUNDLE_MANIFEST).exists():
+    if folder := bundle_folder(model):
         # With `against`, the tokenizer is that checkpoint's.
         engine = cast(BundleEngine, open_engine(folder, tokenizer if against is None else None, **options))
-        return check_bundle(folder, engine, _origin(engine.manifest, against, tokenizer), bars)
+        return check_bundle(folder, engine, exported_from(folder, engine.manifest, against, tokenizer), bars)
     if against is not None:
         raise OptionError("`against` is for a bundle: a model is compared with its own PyTorch modules")
     if (precision := options.get("precision", "float32")) not in LIMITS:
         raise OptionError(f"precision must be one of {', '.join(LIMITS)}, not {precision!r}")
     checkpoint = checkpoint_of(model, tokenizer, options.pop("revision", None), options.pop("max_context", None))
     return check(open_engine(checkpoint, **options), checkpoint, precision, bars)
-
-
-def checkpoint_of(
-    model: Source | Checkpoint, tokenizer: Source | None, revision: str | None, max_context: int | None
-) -> Checkpoint:
-    if isinstance(model, Checkpoint):
-        return replace(model, context=max_context or model.context)
-    return load_checkpoint(model, tokenizer, revision=revision, max_context=max_context)

@@ -34,7 +34,7 @@ class Manifest:
     format: str
     precision: str
     limits: Limits
-    source: Mapping[str, str | None]  # `load_checkpoint`'s arguments
+    source: Mapping[str, str | None]  # model, tokenizer and revision; a folder is named from the bundle's
     built_with: Mapping[str, str]
     files: Mapping[str, Mapping[str, Any]]  # as `describe` gives them
 

@@ -6,8 +6,8 @@ from kronos_kernels.api import Budget, Recorder
 
 
 class HostMemory:
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, device: str) -> None:
+        self.budget, self.device = budget, device  # where the graphs run
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
         return np.zeros(shape, dtype)

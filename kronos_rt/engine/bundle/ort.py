@@ -1,6 +1,8 @@
 """A bundle's graphs on ONNX Runtime, on the CPU or on CUDA. Caches are bound as input and as output."""
 
+import ctypes
 import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -15,6 +17,17 @@ from kronos_rt.errors import BackendError
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TELEMETRY = "ORT_DISABLE_TELEMETRY"
+_SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _keep_sessions() -> None:
+    """A forked child can run its parent's sessions, on one thread. Freeing one would wait for ever for the others."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions)
 
 
 def import_onnxruntime() -> ModuleType:
@@ -32,14 +45,13 @@ def import_onnxruntime() -> ModuleType:
     return onnxruntime
 
 
-def open_session(file: Path, threads: int, gpu: int | None = None, prepack: bool = True) -> Any:
+def open_session(file: Path, threads: int, gpu: int | None = None) -> Any:
     """On the CPU, or on the GPU of that number and nowhere else."""
     ort = import_onnxruntime()
     options, providers = ort.SessionOptions(), list[Any]([CPU])
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     # Each session has its own threads, which would go on spinning on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.add_session_config_entry("session.disable_prepacking", "0" if prepack else "1")
     if gpu is not None:
         if CUDA not in ort.get_available_providers():
             raise BackendError(
@@ -55,6 +67,7 @@ def open_session(file: Path, threads: int, gpu: int | None = None, prepack: bool
             f"ONNX Runtime could not start CUDA on GPU {gpu}, and would run on the CPU. Check the driver and the "
             "CUDA and cuDNN libraries, or ask for device 'cpu'"
         )
+    _SESSIONS.add(session)
     return session
 
 
@@ -66,14 +79,11 @@ class OnnxRunner:
     def __init__(self, folder: Path, gpu: int | None, threads: int) -> None:
         self._ort = import_onnxruntime()
         self._device = ("cpu", 0) if gpu is None else ("cuda", gpu)
+        self.device = "cpu" if gpu is None else f"cuda:{gpu}"
         self.budget = Budget(256 << 20, 1024) if gpu is None else Budget(1 << 30, 8192)
         if gpu is not None and CUDA in self._ort.get_available_providers():
             self._ort.preload_dlls()  # CUDA and cuDNN, where pip installed them
-        # Packing makes a private copy of the weights. The history's graphs have many rows, and gain little by it.
-        self._sessions = {
-            graph: open_session(folder / GRAPH_FILES[graph], threads, gpu, prepack=stage.of_paths)
-            for graph, stage in STAGES.items()
-        }
+        self._sessions = {graph: open_session(folder / GRAPH_FILES[graph], threads, gpu) for graph in STAGES}
 
     def capacity(self, stage: Stage, positions: int) -> int:
         return positions

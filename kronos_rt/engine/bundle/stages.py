@@ -41,6 +41,7 @@ class Runner(Protocol):
     """What runs the graphs. Many threads use one runner; one thread at a time uses each of its calls."""
 
     budget: Budget
+    device: str  # cpu or cuda:N
 
     def capacity(self, stage: Stage, positions: int) -> int:
         """The length of a cache that holds so many positions."""
@@ -84,7 +85,7 @@ class BundleStages:
 
     def __init__(self, manifest: Manifest, runner: Runner, context: int) -> None:
         self.manifest, self.runner = manifest, runner
-        self.model, self.memory = replace(manifest.model, context=context), HostMemory(runner.budget)
+        self.model, self.memory = replace(manifest.model, context=context), HostMemory(runner.budget, runner.device)
         self._signatures = {graph: manifest.signature(graph) for graph in STAGES}
 
     def require(self, paths: int, horizon: int) -> None:

@@ -44,9 +44,10 @@ class Library:
 
     def require(self, result: Any, what: str) -> Any:
         """TensorRT fails by returning None or False, and tells its logger why."""
-        if result is None or result is False:
-            raise BackendError(f"{self.name} could not {what}: {'; '.join(self.errors[-2:]) or 'it gave no reason'}")
+        reasons = "; ".join(self.errors[:2])
         self.errors.clear()
+        if result is None or result is False:
+            raise BackendError(f"{self.name} could not {what}: {reasons or 'it gave no reason'}")
         return result
 
     def target(self, gpu: Gpu | None) -> str:
@@ -63,7 +64,7 @@ def _logger(trt: Any) -> tuple[list[str], Any]:
     class Logger(trt.ILogger):
         def log(self, severity: Any, message: str) -> None:
             if severity in (trt.ILogger.Severity.ERROR, trt.ILogger.Severity.INTERNAL_ERROR):
-                errors.append(message.partition("\n")[0])
+                errors.append(" ".join(message.split()))
             log.debug("TensorRT: %s", message)
 
     return errors, Logger()
@@ -87,7 +88,7 @@ def profile(manifest: Manifest, graph: str) -> list[dict[str, int]]:
 
 
 def fixed_graph(folder: Path, manifest: Manifest, graph: str) -> bytes:
-    """The stage's model with its caches' lengths fixed. The weights stay in their file."""
+    """The stage's model with the lengths of its caches and sorts fixed. The weights stay in their file."""
     try:
         import onnx
     except ImportError as error:
@@ -97,6 +98,11 @@ def fixed_graph(folder: Path, manifest: Manifest, graph: str) -> bytes:
         for axis in tensor.type.tensor_type.shape.dim:
             if axis.dim_param in ("capacity", "prefix"):
                 axis.dim_value = sizes[axis.dim_param]
+    config, sorts = manifest.model.predictor, (node for node in model.graph.node if node.op_type == "TopK")
+    for node, bits in zip(sorts, (config.s1_bits, config.s2_bits), strict=False):
+        # A length that depends on the sampling settings would rule out a CUDA graph, so every token is ranked.
+        node.input[1] = f"{node.name}_length"
+        model.graph.initializer.append(onnx.helper.make_tensor(node.input[1], onnx.TensorProto.INT64, [1], [2**bits]))
     return bytes(model.SerializeToString())
 
 
@@ -119,12 +125,19 @@ def _build(library: Library, folder: Path, manifest: Manifest, graph: str, timin
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # without it a stream can't be captured
     if resize := getattr(trt.PreviewFeature, "RUNTIME_ACTIVATION_RESIZE_10_10", None):
         config.set_preview_feature(resize, True)  # activations take what the call needs, not what the limits would
+    cache = None if library.is_rtx else _timing_cache(library, config, timings)  # for RTX nothing is timed
+    what = f"build {file} (smaller --max-batch, --max-paths and --max-horizon take less memory)"
+    engine = bytes(require(builder.build_serialized_network(network, config), what))
+    return engine, b"" if cache is None else bytes(cache.serialize() or b"")
+
+
+def _timing_cache(library: Library, config: Any, timings: bytes) -> Any:
+    """The earlier timings, unless TensorRT refuses them."""
     cache = config.create_timing_cache(timings)
     if cache is None or not config.set_timing_cache(cache, False):
-        cache = require(config.create_timing_cache(b""), "make a timing cache")
+        cache = library.require(config.create_timing_cache(b""), "make a timing cache")
         config.set_timing_cache(cache, False)
-    what = f"build {file} (smaller --max-batch, --max-paths and --max-horizon take less memory)"
-    return bytes(require(builder.build_serialized_network(network, config), what)), bytes(cache.serialize() or b"")
+    return cache
 
 
 def _index(manifest: Manifest, engines: dict[str, bytes]) -> dict[str, str]:

@@ -27,6 +27,7 @@ class TensorRtRunner:
 
     def __init__(self, folder: Path, manifest: Manifest, index: int) -> None:
         self.library, self.gpu, self.lock, self._manifest = Library(), Gpu(index), threading.Lock(), manifest
+        self.device = f"cuda:{index}"
         engines, require = load_engines(self.library, folder, manifest, self.gpu), self.library.require
         with self.gpu.current():
             self._runtime = self.library.trt.Runtime(self.library.logger)

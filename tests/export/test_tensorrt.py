@@ -1,0 +1,162 @@
+"""Engines are really built, by TensorRT for RTX. They can't be run without a GPU, so the runner gets a stand-in."""
+
+import gc
+import inspect
+import logging
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import kronos_rt
+from kronos_export import export
+from kronos_rt.engine.backends import open_engine
+from kronos_rt.engine.bundle import cuda, trt_builder
+from kronos_rt.engine.bundle.layout import STAGES
+from kronos_rt.engine.bundle.manifest import read_manifest
+from kronos_rt.engine.bundle.trt_builder import Library, load_engines
+from kronos_rt.engine.job import Sampling
+from kronos_rt.errors import BackendError
+from kronos_rt.model.checkpoint import random_checkpoint
+from tests.engine.windows import uniforms, window
+from tests.export import simulated
+from tests.export.equality import assert_equal_engines, assert_equal_streams
+
+trt = pytest.importorskip("tensorrt_rtx_bindings")
+bindings = pytest.importorskip("cuda.bindings.runtime")
+if cuda.has_gpu() or not Library().is_rtx:
+    pytest.skip("tests/gpu runs the real thing here", allow_module_level=True)
+
+
+def assert_built(folder, report):
+    (place,) = (folder / "engines").iterdir()
+    assert trt.__version__ in place.name and "NOT RUN" in str(report) and report.passed
+    assert all((place / f"{graph}.engine").stat().st_size > 10_000 for graph in STAGES)
+
+
+@pytest.fixture(scope="module")
+def built(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engines") / "tiny"
+    assert_built(folder, export(tiny, folder, format="tensorrt", max_batch=3, max_horizon=14, max_lookback=50))
+    return folder
+
+
+@pytest.fixture
+def unbuilt(built, tmp_path, monkeypatch):
+    """A copy without engines, where building one gives the graph that TensorRT would be given."""
+    folder = shutil.copytree(built, tmp_path / "copy", ignore=shutil.ignore_patterns("engines"))
+    build = mock.Mock(side_effect=lambda _, *rest: (trt_builder.fixed_graph(*rest[:3]), rest[3] + b"+"))
+    monkeypatch.setattr(trt_builder, "_build", build)
+    return folder
+
+
+@pytest.fixture
+def gpu(unbuilt, monkeypatch):
+    device = simulated.Cuda(bindings)
+    monkeypatch.setattr(cuda, "runtime", lambda: device)
+    monkeypatch.setattr(trt, "Runtime", lambda logger: simulated.Runtime(device, unbuilt, read_manifest(unbuilt)))
+    return device
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("size", "precision"), [("mini", "float32"), ("small", "float32"), ("base", "float16")])
+def test_engines_of_published_shapes_build(size, precision, tmp_path):
+    assert_built(
+        tmp_path / size, export(random_checkpoint(size), tmp_path / size, format="tensorrt", precision=precision)
+    )
+
+
+def test_without_a_gpu(built, caplog):
+    for options in ({"backend": "tensorrt"}, {"device": "cuda"}):
+        with pytest.raises(BackendError, match="needs an NVIDIA GPU"):
+            kronos_rt.load(built, **options)
+    assert kronos_rt.load(built, threads=1).backend == "onnx" and "runs on ONNX Runtime" in caplog.text
+
+
+def test_a_failed_build_says_why(built, monkeypatch):
+    monkeypatch.setattr(trt_builder, "fixed_graph", lambda folder, *_: (folder / "encode.onnx").read_bytes())
+    with pytest.raises(BackendError, match=r"could not parse encode\.onnx.*static sequence length"):
+        trt_builder.build_engines(Library(), built, read_manifest(built), None)
+
+
+@pytest.mark.filterwarnings("ignore:.*Timing cache:DeprecationWarning")
+def test_the_calls_that_only_tensorrt_makes_are_accepted(built):
+    library = Library()
+    library.is_rtx = False
+    engine, timings = trt_builder._build(library, built, read_manifest(built), "decode_history", b"")
+    assert len(engine) > 10_000 and isinstance(timings, bytes)
+
+
+def test_engines_are_a_cache(built, unbuilt, monkeypatch, caplog):
+    def builds(folder):
+        trt_builder._build.reset_mock()
+        assert list(load_engines(Library(), folder, read_manifest(folder), None)) == list(STAGES)
+        return trt_builder._build.call_count
+
+    assert (builds(built), builds(unbuilt), builds(unbuilt)) == (0, 6, 0)
+    (engine,) = unbuilt.rglob("draw.engine")
+    engine.write_bytes(engine.read_bytes()[:-1])
+    assert builds(unbuilt) == 6 and engine.with_name("timing.cache").read_bytes() == b"+" * 12
+    monkeypatch.setattr(trt, "__version__", "99.0")
+    assert (builds(unbuilt), builds(unbuilt), len(list((unbuilt / "engines").iterdir()))) == (6, 0, 2)
+    shutil.rmtree(unbuilt / "engines")
+    (unbuilt / "engines").touch()  # as good as read-only
+    assert builds(unbuilt) == 6 and "every load will build them" in caplog.text
+
+
+def test_tensorrt_keeps_engines_for_each_gpu():
+    library, cards = Library(), [mock.Mock(), mock.Mock()]
+    cards[0].name, cards[1].name = "NVIDIA H100 80GB HBM3 sm90", "NVIDIA L4 sm89"
+    assert len({library.target(card) for card in cards}) == 1
+    library.is_rtx = False
+    assert len({library.target(card) for card in cards}) == 2
+
+
+def test_the_runner_equals_the_engine(gpu, unbuilt, cpu_engine, caplog):
+    engine = open_engine(unbuilt, device="cuda:1")
+    assert engine.backend == "tensorrt"
+    assert_equal_engines(engine, cpu_engine, [50, 20, 31, 30, 29, 30], 5)
+    assert_equal_engines(engine, cpu_engine, [16], 14)
+    assert_equal_streams(engine, cpu_engine)
+    assert gpu.device == 0 and "without a CUDA graph" not in caplog.text
+
+    job = [window(20, 6)], uniforms(1, 4, 6), Sampling()
+    first, _, launches = engine.forecast(*job), engine.forecast(*job), gpu.launches
+    with ThreadPoolExecutor(1) as pool:
+        np.testing.assert_array_equal(pool.submit(engine.forecast, *job).result().bars, first.bars)
+    assert gpu.launches - launches == 4 + 5 + 6  # every call of every stage
+
+    del engine
+    gc.collect()
+    assert not gpu.blocks and not gpu.graphs
+
+
+def test_an_engine_that_can_not_be_captured_still_runs(gpu, unbuilt, cpu_engine, monkeypatch, caplog):
+    monkeypatch.setattr(simulated.IExecutionContext, "is_stream_capturable", lambda *_: False)
+    with caplog.at_level(logging.WARNING):
+        assert_equal_engines(open_engine(unbuilt), cpu_engine, [20], 4)
+    assert gpu.launches == 0 and "without a CUDA graph" in caplog.text
+
+
+def test_a_missing_device_and_an_engine_that_is_refused(gpu, unbuilt, monkeypatch):
+    with pytest.raises(BackendError, match="no device cuda:2"):
+        open_engine(unbuilt, device="cuda:2")
+    monkeypatch.setattr(simulated.Runtime, "deserialize_cuda_engine", lambda *_: None)
+    with pytest.raises(BackendError, match="could not load encode on Simulated sm89"):
+        open_engine(unbuilt)
+
+
+@pytest.mark.parametrize("name", ["Runtime", "ICudaEngine", "IRuntimeConfig", "IExecutionContext"])
+def test_the_stand_in_has_the_signatures_of_the_real_bindings(name):
+    members = {key: member for key, member in vars(getattr(simulated, name)).items() if not key.startswith("_")}
+    assert members
+    for key, member in members.items():
+        real = getattr(getattr(trt, name), key)
+        if inspect.isfunction(member):
+            overloads = [
+                re.findall(r"(?:^|, )(\w+): ", line) for line in re.findall(rf"{key}\((self.*)\) ->", real.__doc__)
+            ]
+            assert list(inspect.signature(member).parameters) in overloads, key

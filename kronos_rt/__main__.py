@@ -1,3 +1,3 @@
-from kronos_rt.cli.main import main
+from kronos_rt.cli.main import script
 
-raise SystemExit(main())
+raise SystemExit(script())

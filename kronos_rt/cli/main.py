@@ -76,3 +76,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     say(f"kronos-rt {args.command}: error: {message}")
     return 2
+
+
+def script() -> int:
+    """`main` in a process of its own, spared the garbage collector's walks over the libraries as they load and exit."""
+    gc.set_threshold(200_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()

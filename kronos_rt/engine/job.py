@@ -2,9 +2,10 @@
 
 import hashlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
 
 class Window(NamedTuple):
@@ -37,6 +38,16 @@ class Rollout(NamedTuple):
     history: list[np.ndarray]  # for each series, float32 [n, 6]: its last n >= 1 bars as the tokenizer rebuilds them
 
 
+class _Key(ISeedSequence):
+    """Philox(key=...) gives the same numbers, but first asks the system for entropy that it then throws away."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return np.frombuffer(self._key, "<u8").astype(dtype)
+
+
 def draw_uniforms(seed: int, series: str | int, instant: int, paths: int, horizon: int) -> np.ndarray:
     """One series' random numbers in [0, 1), float32 [paths, horizon, 2].
 
@@ -45,7 +56,7 @@ def draw_uniforms(seed: int, series: str | int, instant: int, paths: int, horizo
     """
     name = f"symbol {series}" if isinstance(series, str) else f"position {series}"
     key = hashlib.blake2b(f"{int(seed)} {int(instant)} {name}".encode(), digest_size=16).digest()
-    philox = np.random.Philox(key=int.from_bytes(key, "little"))
+    philox = np.random.Philox(_Key(key))  # type: ignore[arg-type]
     blocks = (paths + 1) // 2  # the counter gives four numbers a tick
     raw = np.empty((horizon, 4 * blocks), np.uint64)
     for step in range(horizon):

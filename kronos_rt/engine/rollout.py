@@ -14,11 +14,11 @@ _MOST_PADDING = 0.1  # of a pass's positions; past this, the shorter series get 
 
 def _batches(session: Session, counts: np.ndarray, offsets: np.ndarray, capacity: int) -> Iterator[np.ndarray]:
     """Groups of series to pad to their first one's count, which still fit `capacity` from `offsets` on."""
-    rows, batch = session.memory.budget.rows, list[int]()
-    for series in np.argsort(-counts, kind="stable").tolist():
+    rows, batch, lengths = session.memory.budget.rows, list[int](), counts.tolist()
+    for series in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         if batch:
-            count = counts[batch[0]]
-            too_short = counts[series] < (1 - _MOST_PADDING) * count or offsets[series] + count > capacity
+            count = lengths[batch[0]]
+            too_short = lengths[series] < (1 - _MOST_PADDING) * count or offsets[series] + count > capacity
             if too_short or (len(batch) + 1) * count > rows:
                 yield np.array(batch)
                 batch = []
@@ -87,7 +87,7 @@ def roll(
     """
     series, paths, horizon, _ = uniforms.shape
     context = session.stages.model.context
-    future = np.stack([rows[length : length + horizon] for rows, length in zip(stamps, lengths, strict=True)])
+    future = np.array([rows[length : length + horizon] for rows, length in zip(stamps, lengths, strict=True)])
     shared, fits = np.minimum(lengths, context), context - int(lengths.max())
     for index in range(horizon):
         recent, numbers = future[:, max(index - 1, 0) : index], uniforms[:, :, index]
@@ -127,7 +127,8 @@ def sample(
     _, paths, horizon, _ = uniforms.shape
     lengths, stamps = _lengths([window.bars for window in windows]), [window.stamps for window in windows]
     # A slice is free on any device; picking from it is left to the host.
-    held, picked, read = slice(slots.min(), slots.max() + 1), slots - slots.min(), session.memory.read
+    lowest = slots.min()
+    held, picked, read = slice(lowest, slots.max() + 1), slots - lowest, session.memory.read
     bars, tokens = [], []
     for first in range(0, paths, at_once):
         if first and lengths.max() + horizon - 1 > session.stages.model.context:
@@ -145,6 +146,8 @@ def sample(
 def gather(parts: Sequence[tuple[list[int], Rollout]]) -> Rollout:
     """One rollout from those of groups of series, each given with its series' positions."""
     positions, rollouts = zip(*parts, strict=True)
+    if len(parts) == 1 and positions[0] == sorted(positions[0]):
+        return rollouts[0]
     order = np.argsort(np.concatenate(positions)).tolist()
     bars, tokens, histories = zip(*rollouts, strict=True)
     history = [rebuilt for group in histories for rebuilt in group]

@@ -105,19 +105,19 @@ class Track:
 
     def extended(self, *bars: Bar) -> "Track":
         """With later bars. One at the instant of the last replaces it."""
-        instants = np.array([self.instants[-1], *(bar.instant for bar in bars)])
-        gaps = np.diff(instants)
-        if gaps.min() < 0 or gaps.max() > _LONGEST_SILENCE:
-            self._check_gaps(instants.tolist())
-        final = np.append(gaps > 0, True)
-        values = np.array([self.values[-1], *(bar.values for bar in bars)])
-        instants, values = np.append(self.instants[:-1], instants[final]), np.vstack([self.values[:-1], values[final]])
+        last = int(self.instants[-1])
+        self._check_gaps([last, *(bar.instant for bar in bars)])
+        new = dict(bars)
+        kept = slice(-1 if last in new else None)
+        instants, values = (
+            np.concatenate([self.instants[kept], [*new]]),
+            np.concatenate([self.values[kept], [*new.values()]]),
+        )
         return replace(self, instants=instants, values=values)._settled()
 
     def _check_gaps(self, instants: list[int]) -> None:
-        longest = max(_LONGEST_SILENCE, 12 * bar_size(self.instants))
         for before, after in pairwise(instants):
-            if not 0 <= after - before <= longest:
+            if after < before or (after - before > _LONGEST_SILENCE and after - before > 12 * bar_size(self.instants)):
                 problem = "out of order: it is before" if after < before else "more than a year after"
                 this, last = (format_instant(instant, self.zone) for instant in (after, before))
                 raise DataError(f"the bar at {this} is {problem} the last one, at {last}")

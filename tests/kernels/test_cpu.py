@@ -36,7 +36,9 @@ from tests.kernels.cases import CASES, evaluate
 real = JITCPUCodegen.magic_tuple
 JITCPUCodegen.magic_tuple = lambda self: (*real(self)[:2], real(self)[2] + sys.argv[1])
 from kronos_kernels.cpu import CpuKernels, vector
-pickle.dump((vector.LANES, {name: evaluate(CpuKernels(2), case) for name, case in CASES.items()}), sys.stdout.buffer)
+results = {name: evaluate(CpuKernels(2), case) for name, case in CASES.items()}
+rounded = [evaluate(CpuKernels(2, precision), CASES["linear-swiglu"]) for precision in ("int16", "int8")]
+pickle.dump((vector.LANES, results, rounded), sys.stdout.buffer)
 """
 
 TARGETS = {
@@ -55,10 +57,12 @@ def test_other_vector_widths(lanes):
         pytest.skip("this CPU's own width, or one that it can't run")
     variables, features = TARGETS[lanes]
     command = [sys.executable, "-c", ALL_CASES, features]
-    width, results = pickle.loads(subprocess.check_output(command, env=os.environ | variables))
+    width, results, rounded = pickle.loads(subprocess.check_output(command, env=os.environ | variables))
     assert width == lanes
     for name, case in CASES.items():
         assert_matches(results[name], evaluate(ReferenceKernels(), case))
+    for result, precision in zip(rounded, ("int16", "int8"), strict=True):
+        assert_matches(result, evaluate(CpuKernels(2, precision), CASES["linear-swiglu"]), tolerance=1e-3)
 
 
 def test_compiled_code_is_cached_on_disk(kernels):

@@ -1,7 +1,8 @@
 """The KV cache and attention over it. A task is one block of a series' rows (paths times positions) in one head.
 
 A cache is [slots, heads, paths, entry]. An entry holds keys as [capacity / PANEL, size, PANEL], then values as
-[size / PANEL, capacity, PANEL]: both are panels for `multiply`.
+[size / PANEL, capacity, PANEL]: both are panels for `multiply`. Behind a shared prefix the keys are [capacity, size]
+instead: a path has few, each met by few queries, and writing one across a panel would dirty all of its cache lines.
 """
 
 import math
@@ -15,11 +16,13 @@ from kronos_kernels.cpu.vector import (
     LANES,
     copy,
     exp,
+    fma,
     lane_max,
     lane_sum,
     load,
     load_some,
     maximum,
+    prefetch,
     splat,
     store,
     store_some,
@@ -83,8 +86,9 @@ def _rotate(target: Floats, source: Floats, angles: Floats, half: int) -> None:
 @native
 def store_heads(a: Store, task: int, work: Floats) -> None:
     """Rotate queries and keys, and write keys and values to the cache."""
-    series, head = divmod(task // a.blocks, a.heads)
-    first = task % a.blocks * a.block
+    # Block by block, as the product that came before: a worker meets the rows that it has just written.
+    (series, block), head = divmod(task // a.heads, a.blocks), task % a.heads
+    first = block * a.block
     width, entry = a.heads * a.size, _entry_floats(a.own_capacity, a.size)
     entries = a.own + (a.slots[series] * a.heads + head) * a.own_paths * entry
     for row in range(first, min(first + a.block, a.paths * a.length)):
@@ -100,9 +104,12 @@ def store_heads(a: Store, task: int, work: Floats) -> None:
         else:
             key = a.projected + flat * 2 * width + head * a.size
             value = key + width
-        keys = entries + path * entry + at // PANEL * a.size * PANEL + at % PANEL
-        for i in range(a.size):
-            keys[i * PANEL] = key[i]
+        if a.shared[series]:
+            copy(entries + path * entry + at * a.size, key, a.size)
+        else:
+            keys = entries + path * entry + at // PANEL * a.size * PANEL + at % PANEL
+            for i in range(a.size):
+                keys[i * PANEL] = key[i]
         values = entries + path * entry + a.own_capacity * a.size + at * PANEL
         for i in range(0, a.size, PANEL):
             copy(values + i * a.own_capacity, value + i, min(PANEL, a.size - i))
@@ -112,6 +119,17 @@ def store_heads(a: Store, task: int, work: Floats) -> None:
 def _score(q: Floats, rows: int, size: int, keys: Floats, count: int, scores: Floats, stride: int, ahead: int) -> None:
     for i in range(0, count, PANEL):
         multiply(q, size, rows, keys + i * size, size, scores + i, stride, False, keys + i * size + ahead)
+
+
+@native
+def _score_rows(q: Floats, size: int, keys: Floats, count: int, scores: Floats, ahead: int) -> None:
+    for key in range(count):
+        total = splat(0.0)
+        for i in range(0, size, LANES):
+            prefetch(keys + (ahead + i))
+            total = fma(load_some(q + i, size - i), load_some(keys + i, size - i), total)
+        scores[key] = lane_sum(total)
+        keys += size
 
 
 @native
@@ -168,8 +186,11 @@ def attend(a: Attend, task: int, work: Floats) -> None:
         end = own_at + round_up(most, PANEL)
         keys = a.own + (pair * a.own_paths + path) * entry
         line = scores + row * a.stride
-        _score(q + row * size, run, size, keys, most, line + own_at, a.stride, entry if a.paths > 1 else size * PANEL)
+        if not shared:
+            _score(q + row * size, run, size, keys, most, line, a.stride, size * PANEL)
         for i in range(run):
+            if shared:
+                _score_rows(q + (row + i) * size, size, keys, visible + i, line + i * a.stride + own_at, entry)
             _hide(line + i * a.stride, shared, own_at)
             _hide(line + i * a.stride, own_at + visible + i, end)
             scales[row + i] = _exponentiate(line + i * a.stride, end)

@@ -15,13 +15,13 @@ from numba.extending import intrinsic
 
 from kronos_kernels.cpu.native import Floats, ceil_div, native
 from kronos_kernels.cpu.vector import (
-    I32,
     INTEGERS,
     LANES,
     REGISTERS,
     VECTOR,
     emit_fma,
     emit_load,
+    emit_prefetch,
     emit_splat,
     emit_store,
 )
@@ -61,10 +61,8 @@ def _emit_tile(builder: ir.IRBuilder, bits: int, rows: int, args: list[ir.Value]
     with cgutils.for_range(builder, depth) as loop:
         k = loop.index
         coming = at(builder.bitcast(ahead, cgutils.voidptr_t), k, pace)
-        signature = ir.FunctionType(ir.VoidType(), [coming.type, I32, I32, I32])
-        prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         for line in range(0, panel_row_bytes(bits), 64):
-            builder.call(prefetch, [at(coming, line), I32(0), I32(2), I32(1)])
+            emit_prefetch(builder, at(coming, line))
         columns = [builder.load(at(at(panel, k, 2), half), align=4) for half in range(2)]
         for row in range(rows):
             value = emit_splat(builder, builder.load(at(at(a, row, a_stride), k)))

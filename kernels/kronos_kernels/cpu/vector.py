@@ -55,6 +55,12 @@ def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> Non
     builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
 
 
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """For reading, into the L2 cache. Any address will do: a prefetch never faults."""
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+
 def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
 
@@ -145,6 +151,7 @@ splat = _operation(_vector, lambda builder, value: value)
 load = _operation(_vector, emit_load)
 store = _operation(types.void, emit_store)
 store_int16 = _operation(types.void, _emit_store_int16)
+prefetch = _operation(types.void, emit_prefetch)
 fma = _operation(_vector, emit_fma)
 exp = _operation(_vector, _emit_exp)
 maximum = _operation(_vector, _emit_maximum)

@@ -42,6 +42,12 @@ def _in_process(timeout: float | None = None, **request: Any) -> dict[str, Any]:
     return result
 
 
+def time_reference(case: Case, folder: str, context: int, device: str, threads: int | None = None) -> float:
+    """Seconds for the authors' code on a checkpoint folder of ours."""
+    where = {"folder": folder, "context": context, "device": device, "threads": threads}
+    return _in_process(LONGEST_REFERENCE, case=case, **where)["reference"]
+
+
 def _processor() -> str:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
@@ -80,9 +86,9 @@ def run(
                 save_checkpoint(
                     random_checkpoint((PredictorConfig(**predictor), TokenizerConfig(**tokenizer))), f"{folder}-2"
                 )
-                where = {"folder": f"{folder}-2", "context": context, "device": result["device"]}
                 try:
-                    result |= _in_process(LONGEST_REFERENCE, case=case, threads=options.get("threads"), **where)
+                    where = f"{folder}-2", context, result["device"], options.get("threads")
+                    result["reference"] = time_reference(case, *where)
                 except (subprocess.TimeoutExpired, BackendError):
                     say(f"the reference did not finish {case}: it ran out of memory, or past {LONGEST_REFERENCE} s")
             results.append(result)

@@ -97,7 +97,7 @@ def _predictor(package: Any, folder: str, context: int, device: str) -> Any:
 
 def measure(case: Case, options: dict[str, Any], seconds: float, runs: int, started: float) -> dict[str, Any]:
     """`options` are those of `load`, and `started` is when this process was launched."""
-    between: calls.Call = list
+    between: calls.Call = list  # nothing
     if case.interface == "compat":
         from kronos_rt import compat
         from kronos_rt.engine.modules import engine_for

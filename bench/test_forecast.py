@@ -1,0 +1,41 @@
+"""Kronos-small's shape through each interface, beside the reference and the floor."""
+
+import subprocess
+import sys
+
+import pytest
+
+import kronos_rt
+from kronos_rt import compat
+from kronos_rt.research.speed import calls
+from kronos_rt.research.speed.case import Case
+
+HEADLINE = Case(400, 24, 10)
+
+
+def test_forecast(benchmark, beside, small):
+    benchmark.pedantic(calls.forecast_call(small, HEADLINE), rounds=30, warmup_rounds=1)
+    beside(HEADLINE)
+
+
+def test_compat(benchmark, beside, small_folder):
+    modules = compat.Kronos.from_pretrained(small_folder), compat.KronosTokenizer.from_pretrained(small_folder)
+    call = calls.predictor_call(compat.KronosPredictor(*modules, device="cpu"), HEADLINE)
+    benchmark.pedantic(call, rounds=15, warmup_rounds=1)
+    beside(HEADLINE, reference=False)
+
+
+@pytest.mark.benchmark(group="precision")
+@pytest.mark.parametrize("precision", ["float32", "int16", "int8"])
+def test_precision(benchmark, small_folder, precision):
+    runtime = kronos_rt.load(small_folder, backend="cpu", precision=precision)
+    benchmark.pedantic(calls.forecast_call(runtime, HEADLINE), rounds=15, warmup_rounds=1)
+
+
+@pytest.mark.benchmark(group="whole process")
+def test_command(benchmark, small_folder, tmp_path):
+    calls.random_bars(1000).to_csv(tmp_path / "bars.csv", index=False)
+    command = [sys.executable, "-m", "kronos_rt", "forecast", tmp_path / "bars.csv", "--model", small_folder]
+    benchmark.pedantic(
+        subprocess.check_output, ([*command, "--lookback=400", "--samples=10"],), rounds=7, warmup_rounds=1
+    )

@@ -1,3 +1,3 @@
-from kronos_rt.cli.main import script
+from kronos_rt.cli.main import main
 
-raise SystemExit(script())
+raise SystemExit(main())

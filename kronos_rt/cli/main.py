@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, and would spend much of a short run searching its imports for garbage
         gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        atexit.register(lambda: "triton" in sys.modules or gc.freeze())  # Triton reports what is never freed
     parser = build_parser()
     args = parser.parse_args(argv)
     if args.command is None:
@@ -76,12 +76,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     say(f"kronos-rt {args.command}: error: {message}")
     return 2
-
-
-def script() -> int:
-    """`main` in a process of its own, spared the garbage collector's walks over the libraries as they load and exit."""
-    gc.set_threshold(200_000)
-    try:
-        return main()
-    finally:
-        gc.freeze()

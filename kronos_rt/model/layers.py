@@ -1,10 +1,40 @@
 """The causal block that the tokenizer and the predictor share. Attribute names are the checkpoint's."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kronos_rt.model.config import NORM_EPS, ROPE_BASE, Config
+
+_CPU_QUERIES = 128
+
+
+class Norm(nn.RMSNorm):
+    def __init__(self, width: int) -> None:
+        super().__init__(width, NORM_EPS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _CpuNorm.apply(x, self.weight) if x.is_cpu and x.dtype == torch.float32 else super().forward(x)
+
+
+class _CpuNorm(torch.autograd.Function):
+    """RMSNorm with its gradient written out. On a CPU torch has no fused one, and makes twice the passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + NORM_EPS).rsqrt()
+        unit = x * scale
+        ctx.save_for_backward(unit, scale, gain)
+        return unit * gain
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        unit, scale, gain = ctx.saved_tensors
+        products = gradients[0] * unit
+        along = (products @ gain)[..., None] / unit.shape[-1]
+        return (gradients[0] * gain).addcmul_(unit, along, value=-1).mul_(scale), products.flatten(0, -2).sum(0)
 
 
 class Rotary(nn.Module):
@@ -34,10 +64,7 @@ class Attention(nn.Module):
         q = self._project(self.q_proj, queries, self.rotate)
         k = self._project(self.k_proj, context, self.rotate)
         v = self._project(self.v_proj, context, False)
-        asked, known = q.shape[2], k.shape[2]
-        mask = None if asked == known else q.new_ones(asked, known, dtype=torch.bool).tril(known - asked)
-        dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None)
+        mixed = _attend(q, k, v, self.dropout if self.training else 0.0)
         return self.out_proj(mixed.transpose(1, 2).flatten(2))
 
     def _project(self, linear: nn.Linear, x: Tensor, rotate: bool) -> Tensor:
@@ -53,6 +80,20 @@ class Attention(nn.Module):
         return self.rotary(F.linear(x, weight, bias).unflatten(-1, (self.heads, -1))).transpose(1, 2)
 
 
+def _attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:
+    asked, known = q.shape[2], k.shape[2]
+    # Torch's CPU kernel works through masked scores too, so long windows go faster in slices that end early.
+    rows = _CPU_QUERIES if q.is_cpu and 2 * _CPU_QUERIES <= asked <= 8 * _CPU_QUERIES else asked
+    if rows == known:
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+    parts, seen = [], known - asked
+    for queries in q.split(rows, 2):
+        before, seen = seen, seen + queries.shape[2]
+        mask = q.new_full((seen - before, seen), -torch.inf).triu(before + 1)
+        parts.append(F.scaled_dot_product_attention(queries, k[:, :, :seen], v[:, :, :seen], mask, dropout))
+    return torch.cat(parts, 2)
+
+
 class FeedForward(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
@@ -66,9 +107,9 @@ class FeedForward(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.norm1 = nn.RMSNorm(config.d_model, NORM_EPS)
+        self.norm1 = Norm(config.d_model)
         self.self_attn = Attention(config.d_model, config.n_heads, config.attn_dropout_p)
-        self.norm2 = nn.RMSNorm(config.d_model, NORM_EPS)
+        self.norm2 = Norm(config.d_model)
         self.ffn = FeedForward(config.d_model, config.ff_dim)
         self.resid_dropout, self.ffn_dropout = nn.Dropout(config.resid_dropout_p), nn.Dropout(config.ffn_dropout_p)
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kronos_rt.errors import OptionError
-from kronos_rt.model.config import CALENDAR, FINE_HEADS, NORM_EPS, PredictorConfig
-from kronos_rt.model.layers import Attention, stack
+from kronos_rt.model.config import CALENDAR, FINE_HEADS, PredictorConfig
+from kronos_rt.model.layers import Attention, Norm, stack
 from kronos_rt.model.pretrained import Pretrained
 
 
@@ -56,7 +56,7 @@ class FineLayer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.cross_attn = Attention(width, FINE_HEADS, rotate=False)
-        self.norm = nn.RMSNorm(width, NORM_EPS)
+        self.norm = Norm(width)
 
     def forward(self, hidden: Tensor, queries: Tensor, context: Tensor) -> Tensor:
         return self.norm(hidden + self.cross_attn(queries, context))
@@ -76,7 +76,7 @@ class Kronos(Pretrained):
         self.embedding = TokenEmbedding(config)
         self.time_emb = CalendarEmbedding(config)
         self.transformer = stack(config, config.n_layers)
-        self.norm = nn.RMSNorm(width, NORM_EPS)
+        self.norm = Norm(width)
         self.dep_layer = FineLayer(width)
         self.head = nn.ModuleDict(
             {"proj_s1": nn.Linear(width, 2**config.s1_bits), "proj_s2": nn.Linear(width, 2**config.s2_bits)}

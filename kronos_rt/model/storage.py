@@ -24,7 +24,7 @@ Tensors = Mapping[str, np.ndarray]
 
 def buffers(config: Config) -> dict[str, np.ndarray]:
     """The stored tensors that are not learnt, but follow from the config."""
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for name, shape in config.shapes().items():
         if name.endswith("inv_freq"):
             size = config.d_model // (FINE_HEADS if name.startswith("dep_layer") else config.n_heads)

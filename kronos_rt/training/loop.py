@@ -22,6 +22,7 @@ Loss = PredictorLoss | TokenizerLoss
 _WARM_UP = 0.05  # of the steps
 _FINAL_RATE = 0.02  # of the peak
 _VALIDATION_TOKENS = 131_072
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Stage:
     weight_decay: float
     batch_tokens: int
     scores_lookback: bool  # whether the loss is a mean over whole windows, or only over what follows the lookback
+    stride: int = 1  # the loss reads one bar in this many
 
 
 def learning_rate(step: int, steps: int) -> float:
@@ -77,7 +79,8 @@ def fit(stage: Stage, split: Split, recipe: Recipe, folder: RunFolder, show: boo
     if not progress.validation:
         checkpoint()  # so that training which only does harm changes nothing
     recent = None
-    with tqdm(desc=stage.name, total=stage.steps, initial=progress.step, unit="step", disable=not show or None) as bar:
+    hide = None if show else True  # None shows the bar on a terminal only
+    with tqdm(desc=stage.name, total=stage.steps, initial=progress.step, bar_format=_BAR, disable=hide) as bar:
         while progress.step < stage.steps:
             began = time.perf_counter()
             # A step's randomness follows from its number, so a resumed run is the run that was killed.
@@ -86,7 +89,7 @@ def fit(stage: Stage, split: Split, recipe: Recipe, folder: RunFolder, show: boo
             batch = split.training.draw(rng, stage.batch_tokens, VOLUME_DROPOUT, recipe.mirror)
             losses = _step(stage, optimiser, batch, progress)
             progress.step += 1
-            progress.tokens += batch.bars[..., 0].size
+            progress.tokens += batch.bars[..., 0].size // stage.stride
             progress.seconds += time.perf_counter() - began
             validating = progress.step % every == 0 or progress.step == stage.steps
             if validating:
@@ -132,8 +135,8 @@ def _check_finite(value: float, what: str, stage: Stage, progress: Progress) -> 
         option = "learning_rate" if stage.name == "predictor" else "tokenizer_learning_rate"
         kept = "" if progress.best is None else f" The best weights, of step {progress.best_step}, are kept."
         raise ModelError(
-            f"Training diverged: the {stage.name} stage's {what} is {value} at step {progress.step}. "
-            f"Lower `{option}` from {stage.rate:g}.{kept}"
+            f"Training diverged: the {stage.name} stage's {what} is {value} at step {progress.step}.{kept} "
+            f"Start again in a new folder, with a `{option}` below {stage.rate:g}."
         )
 
 

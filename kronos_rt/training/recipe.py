@@ -37,7 +37,7 @@ class Recipe:
     start: str | None = None
     tokenizer: str | None = None
     revision: str | None = None
-    stage: str = "both"
+    stage: str | None = None
     context: int | None = None
     lookback: int | None = None
     horizon: int | None = None
@@ -80,10 +80,18 @@ class Recipe:
             raise OptionError("A new predictor needs a trained tokenizer: name one with `tokenizer`, or train both.")
         if self.code_steps and not self.is_new_tokenizer:
             raise OptionError("`code_steps` applies only to a tokenizer that is trained from scratch.")
+        if (self.tokenizer_steps or self.tokenizer_learning_rate) and not self.trains("tokenizer"):
+            raise OptionError(
+                "The tokenizer's steps or learning rate is given, but it is not trained. Set `stage` both."
+            )
 
     @property
     def is_new_tokenizer(self) -> bool:
         return self.start is None and self.tokenizer is None
+
+    def trains(self, part: str) -> bool:
+        """By default a trained tokenizer is left alone: changing it changes what every token means to a predictor."""
+        return (self.stage or ("both" if self.is_new_tokenizer else "predictor")) in (part, "both")
 
     def predictor_steps(self, targets: int) -> int:
         """By default about ten passes over the bars."""

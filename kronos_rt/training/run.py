@@ -102,9 +102,9 @@ class _Run:
 
     def plan(self) -> dict[str, Callable[[], Stage]]:
         stages: dict[str, Callable[[], Stage]] = {"code": self.code_stage} if self.code_steps else {}
-        if self.recipe.stage != "predictor":
+        if self.recipe.trains("tokenizer"):
             stages["tokenizer"] = self.tokenizer_stage
-        if self.recipe.stage != "tokenizer":
+        if self.recipe.trains("predictor"):
             stages["predictor"] = self.predictor_stage
         return stages
 
@@ -115,8 +115,9 @@ class _Run:
             return head_start.code_loss(self.tokenizer, bars[offset::_CODE_STRIDE])
 
         head_start.prepare_for_code(self.tokenizer)
-        rate = 0.2 / self.tokenizer.config.d_model
-        return Stage("code", self.tokenizer, loss, self._keep_tokenizer, self.code_steps, rate, 0.0, _CODE_TOKENS, True)
+        rate = self.recipe.tokenizer_learning_rate or 0.2 / self.tokenizer.config.d_model
+        keep = self._keep_tokenizer
+        return Stage("code", self.tokenizer, loss, keep, self.code_steps, rate, 0.0, _CODE_TOKENS, True, _CODE_STRIDE)
 
     def tokenizer_stage(self) -> Stage:
         tokenizer, recipe = self.tokenizer, self.recipe
@@ -172,7 +173,7 @@ class _Run:
 
     def _keep_tokenizer(self) -> None:
         # While a predictor is still to be trained on these tokens, the folder must not pass for a model.
-        if self.start and self.recipe.stage == "tokenizer":
+        if self.start and not self.recipe.trains("predictor"):
             self._write(self.start.predictor)
         else:
             self.tokenizer.save_pretrained(self.folder.path / TOKENIZER)

@@ -78,10 +78,10 @@ def test_tokenizer_loss_and_gradients_match(tiny):
     assert_same_gradients(ours, theirs)
 
 
-@pytest.mark.parametrize("lookback", [1, 13, 20])
-def test_predictor_loss_and_gradients_match(tiny, lookback):
+@pytest.mark.parametrize("time, lookback", [(21, 1), (21, 13), (21, 20), (300, 30)])
+def test_predictor_loss_and_gradients_match(tiny, time, lookback):
     ours, theirs = our_modules(tiny)[0].train(), unrotated_and_causal(reference_modules(tiny)[0])
-    coarse, fine, stamp = inputs()
+    coarse, fine, stamp = inputs(time)
     arguments = coarse[:, :-1], fine[:, :-1], stamp[:, :-1], None, True, coarse[:, 1:]
     logits = theirs(*arguments)
     assert_close(ours(*arguments), logits, rtol=0, atol=2e-5)

@@ -44,7 +44,7 @@ def quick(monkeypatch):
 
 @pytest.fixture
 def tune(tiny_folder):
-    return replace(NEW, size=None, start=str(tiny_folder), context=None, code_steps=None)
+    return Recipe(start=str(tiny_folder), steps=6, validate_every=2, batch_tokens=128)
 
 
 @pytest.fixture
@@ -93,13 +93,13 @@ def test_the_command_makes_a_model_that_forecasts_here_and_in_the_reference(csv,
     np.testing.assert_allclose(forecast.paths[0, 0], expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("stage", ["tokenizer", "predictor", "both"])
+@pytest.mark.parametrize("stage", ["tokenizer", "predictor", "both", None])
 def test_fine_tuning_changes_only_the_stages_asked_for(stage, tune, tiny_folder, tmp_path):
     state = torch.get_rng_state()
     train(SERIES, tmp_path, replace(tune, stage=stage))
     before, after = weights(tiny_folder), weights(tmp_path)
     for part, name in (("predictor", "norm.weight"), ("tokenizer", "embed.weight")):
-        assert np.array_equal(before[part][name], after[part][name]) == (stage not in (part, "both"))
+        assert np.array_equal(before[part][name], after[part][name]) == ((stage or "predictor") not in (part, "both"))
     assert load_checkpoint(tmp_path).context == 32 and torch.equal(torch.get_rng_state(), state)
 
 
@@ -112,7 +112,7 @@ def test_the_stages_can_be_trained_one_at_a_time(tmp_path):
     train(SERIES, tmp_path / "first", replace(NEW, stage="tokenizer", code_steps=0))
     with pytest.raises(ModelError, match="is missing"):
         load_checkpoint(tmp_path / "first")
-    second = replace(NEW, stage="predictor", tokenizer=str(tmp_path / "first"), code_steps=None)
+    second = replace(NEW, stage="predictor", tokenizer=str(tmp_path / "first"), code_steps=None, tokenizer_steps=None)
     assert list(train(SERIES, tmp_path / "second", second)["stages"]) == ["predictor"]
     expected = KronosTokenizer.from_pretrained(tmp_path / "first").to_arrays()
     np.testing.assert_equal(weights(tmp_path / "second")["tokenizer"], expected)
@@ -130,7 +130,7 @@ def test_each_variant_takes_effect_and_learns(change, tune, tmp_path):
 
 
 def test_the_best_weights_are_kept_not_the_last(tune, tiny_folder, tmp_path):
-    record = train(SERIES, tmp_path, replace(tune, learning_rate=3.0, tokenizer_learning_rate=3.0))
+    record = train(SERIES, tmp_path, replace(tune, stage="both", learning_rate=3.0, tokenizer_learning_rate=3.0))
     assert [stage["best_step"] for stage in record["stages"].values()] == [0, 0]
     np.testing.assert_equal(weights(tmp_path), weights(tiny_folder))
 
@@ -247,6 +247,7 @@ def test_divergence_stops_the_run_and_leaves_the_best_model(tune, tiny_folder, t
         ("--size huge", "--size must be one of"),
         ("--size demo --stage predictor", "needs a trained tokenizer"),
         ("--from demo --code-steps 5", "--code-steps applies only"),
+        ("--from demo --tokenizer-steps 5", "Set --stage both"),
         ("--from demo --steps 0", "--steps must be a whole number"),
         ("--from demo --learning-rate nan", "--learning-rate must be a positive"),
         ("--from demo --validate-from soon", "--validate-from must be written like"),

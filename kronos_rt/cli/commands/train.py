@@ -4,7 +4,7 @@ The best weights are kept in DIR, which --model then takes. If a run is killed, 
 
 examples:
   kronos-rt train btc.csv eth.csv --from kronos-small --output mine
-  kronos-rt train stocks.parquet --from kronos-base --stage predictor --lookback 90 --horizon 10 --output daily
+  kronos-rt train stocks.parquet --from kronos-base --stage both --lookback 90 --horizon 10 --output daily
   kronos-rt train bars/*.parquet --size demo --mirror --output new
 """
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="start", metavar="MODEL", help="fine-tune an alias, a hub id or a folder")
     add("--tokenizer", help="the tokenizer to start from (default: that model's own, or a new one)")
     add("--revision", help="of a model on the hub")
-    add("--stage", help="both, tokenizer or predictor (default: both)")
+    add("--stage", help="both, tokenizer or predictor (default: predictor, or both with no tokenizer to start from)")
     add("--context", type=int, metavar="BARS", help="the longest window (default: the model's)")
 
     add = parser.add_argument_group("data").add_argument

@@ -11,9 +11,9 @@ from kronos_export.origin import bundle_folder, checkpoint_of, exported_from
 from kronos_rt.data import scaling
 from kronos_rt.data.series import CLOSE, MIN_BARS
 from kronos_rt.engine.backends import open_engine
+from kronos_rt.engine.bundle.engine import BundleEngine
 from kronos_rt.engine.bundle.layout import FORECAST, GRAPH_FILES
 from kronos_rt.engine.bundle.ort import open_session
-from kronos_rt.engine.bundle.stages import BundleEngine
 from kronos_rt.engine.compare import LIMITS, Comparison, compare, random_window
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling, Window

@@ -74,6 +74,13 @@ def test_a_smaller_context(bundle, tiny):
     assert_equal_engines(engine, oracle, [19], 4)
 
 
+def test_an_earlier_and_larger_forecast_changes_no_bit(bundle):
+    engine, job = open_engine(bundle, device="cpu", threads=1), ([window(20, 5)], uniforms(1, 4, 5), Sampling())
+    before = engine.forecast(*job).bars
+    engine.forecast([window(90, 25)], uniforms(1, 9, 25), Sampling())
+    np.testing.assert_array_equal(engine.forecast(*job).bars, before)
+
+
 def test_many_threads_at_once(onnx_engine):
     jobs = [([window(10 + 3 * seed, 6, seed)], uniforms(1, 1 + seed % 4, 6, seed), Sampling(0)) for seed in range(12)]
     expected = [onnx_engine.forecast(*job).bars for job in jobs]

@@ -6,9 +6,10 @@ from numbers import Integral
 from pathlib import Path
 
 from kronos_rt.engine.bundle import cuda
+from kronos_rt.engine.bundle.engine import BundleEngine
 from kronos_rt.engine.bundle.manifest import Manifest, read_manifest
 from kronos_rt.engine.bundle.ort import CUDA, OnnxRunner, import_onnxruntime
-from kronos_rt.engine.bundle.stages import BundleEngine, BundleStages, Runner
+from kronos_rt.engine.bundle.stages import BundleStages, Runner
 from kronos_rt.engine.bundle.trt_runner import TensorRtRunner
 from kronos_rt.errors import BackendError, OptionError
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
@@ -12,9 +12,6 @@ from kronos_kernels.api import Budget, Span
 from kronos_rt.engine.bundle.layout import OWN, PREFIX, STAGES, UPDATED, Stage, Tensor, cache_names, is_cache
 from kronos_rt.engine.bundle.manifest import Manifest
 from kronos_rt.engine.bundle.memory import HostMemory
-from kronos_rt.engine.core import Engine
-from kronos_rt.engine.job import Rollout, Sampling, Window
-from kronos_rt.engine.rollout import Progress
 from kronos_rt.engine.stages import Stack, State
 from kronos_rt.errors import OptionError
 
@@ -170,20 +167,3 @@ class BundleStages:
         if len(own.calls) > _MOST_CALLS:
             own.calls.popitem(last=False)
         return call
-
-
-class BundleEngine(Engine):
-    """An engine that knows a bundle's limits."""
-
-    stages: BundleStages
-
-    def __init__(self, stages: BundleStages, backend: str) -> None:
-        super().__init__(stages, backend)
-        self.manifest, self.max_lookback = stages.manifest, stages.manifest.limits.lookback
-
-    def forecast(
-        self, windows: Sequence[Window], uniforms: np.ndarray, sampling: Sampling, progress: Progress | None = None
-    ) -> Rollout:
-        # Here, since whether a chunk of the job would pass the limit depends on the memory budget.
-        self.stages.require(*uniforms.shape[1:3])
-        return super().forecast(windows, uniforms, sampling, progress)

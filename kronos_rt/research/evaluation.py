@@ -120,6 +120,8 @@ class Evaluation:
             lines.append(f"The model beats every baseline on {_listed(contests, measures.BETTER)}.")
             if others := _listed(contests, measures.LEVEL, measures.WORSE):
                 lines.append(f"It does not beat them on {others}.")
+            if sum(line.verdict == measures.BETTER for line in contests) <= 2:
+                lines.append(f"Among {len(contests)} measures, a win or two can be luck: check them on other dates.")
         if worse := _listed(contests, measures.WORSE):
             lines.append(f"It is worse than a baseline on {worse}.")
         finding = {measures.NARROW: ": too narrow", measures.WIDE: ": too wide", measures.RIGHT: ", as it should"}

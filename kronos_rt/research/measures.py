@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from kronos_rt.research import metrics
 from kronos_rt.research.bootstrap import Bootstrap, Estimate
-from kronos_rt.research.scoring import ALWAYS_UP, BAND, BANDS, EWMA, LAST_CLOSE, MODEL, RANDOM_WALK, WALKS
+from kronos_rt.research.scoring import ALWAYS_UP, BAND, BANDS, LAST_CLOSE, MODEL, REVERSION, WALKS
 
 BETTER, WORSE, LEVEL, UNKNOWN = "better", "worse", "no better", "too few dates"
 RIGHT, NARROW, WIDE = "as claimed", "too narrow", "too wide"
@@ -48,23 +49,26 @@ def band_verdict(coverage: Estimate) -> str:
 
 def measure(scores: dict[str, np.ndarray], boot: Bootstrap) -> list[Measure]:
     """Every measure that these windows allow."""
-    predicted, actual, volatility = scores[f"{MODEL} return"], scores["actual return"], scores["actual volatility"]
+    actual, volatility = scores["actual return"], scores["actual volatility"]
+    calls = {who: scores[f"{who} return"] for who in (MODEL, REVERSION)}
 
-    def against_chance(name: str, title: str, model: np.ndarray, up: np.ndarray | None = None) -> Measure:
+    def against_chance(name: str, title: str, draws: Draws, layout: str = ".3f", chance: float = 0.0) -> Measure:
         # The walks have no drift, so like the last close they call no move, and their scores are known exactly.
-        layout, chance = (".1%", 0.5) if name == "direction" else (".3f", 0.0)
-        draws = {MODEL: model} | dict.fromkeys((LAST_CLOSE, RANDOM_WALK, EWMA), np.full(len(model), chance))
-        return _contest(boot, name, title, layout, draws if up is None else draws | {ALWAYS_UP: up})
+        no_call = dict.fromkeys((LAST_CLOSE, *WALKS), np.full(len(draws[MODEL]), chance))
+        return _contest(boot, name, title, layout, {MODEL: draws[MODEL]} | no_call | draws)
 
     found = []
     for name, title in (("price_ic", "Price IC"), ("price_rank_ic", "Price RankIC")):
-        found.append(against_chance(name, title, *(boot.mean(scores[f"{who} {name}"]) for who in (MODEL, ALWAYS_UP))))
-    found.append(against_chance("return_ic", "Return IC", boot.pearson(predicted, actual)))
-    found.append(against_chance("return_rank_ic", "Return RankIC", boot.spearman(predicted, actual)))
-    across = boot.mean(*_across_symbols(predicted, actual, boot.date_of))
-    found.append(against_chance("date_rank_ic", "RankIC within a date", across))
-    calls = (boot.mean(metrics.direction(call, actual)) for call in (predicted, np.ones(1)))
-    found.append(against_chance("direction", "Direction", *calls))
+        draws = {who: boot.mean(scores[f"{who} {name}"]) for who in (*calls, ALWAYS_UP)}
+        found.append(against_chance(name, title, draws))
+    for name, title, correlate in (
+        ("return_ic", "Return IC", boot.pearson),
+        ("return_rank_ic", "Return RankIC", boot.spearman),
+        ("date_rank_ic", "RankIC within a date", partial(_within_dates, boot)),
+    ):
+        found.append(against_chance(name, title, {who: correlate(call, actual) for who, call in calls.items()}))
+    hits = {who: boot.mean(metrics.direction(call, actual)) for who, call in (calls | {ALWAYS_UP: np.ones(1)}).items()}
+    found.append(against_chance("direction", "Direction", hits, ".1%", 0.5))
 
     volatilities = {who: scores[f"{who} volatility"] for who in (MODEL, *WALKS)}
     errors = {who: boot.mean(np.abs(values - volatility)) for who, values in volatilities.items()}
@@ -79,9 +83,9 @@ def measure(scores: dict[str, np.ndarray], boot: Bootstrap) -> list[Measure]:
     return [line for line in found if math.isfinite(line.scores[MODEL].value)]
 
 
-def _across_symbols(predicted: np.ndarray, actual: np.ndarray, date_of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each window its date's RankIC, which is what a portfolio lives on, and weights that count a date once."""
-    counts = np.bincount(date_of)
-    groups = np.split(np.argsort(date_of, kind="stable"), counts.cumsum()[:-1])
+def _within_dates(boot: Bootstrap, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Draws of the mean of each date's RankIC across its symbols, which is what a portfolio lives on."""
+    counts = np.bincount(boot.date_of)
+    groups = np.split(np.argsort(boot.date_of, kind="stable"), counts.cumsum()[:-1])
     found = [metrics.spearman(predicted[g], actual[g]) if len(g) >= _MIN_SYMBOLS else np.nan for g in groups]
-    return np.array(found, float)[date_of], 1 / counts[date_of]
+    return boot.mean(np.array(found, float)[boot.date_of], 1 / counts[boot.date_of])

@@ -41,6 +41,7 @@ class Outcomes:
         bars = np.stack([column[self.rows[start:stop]] for column in self.series.columns], axis=1)
         bars[:, HIGH], bars[:, LOW] = bars[:, :4].max(1), bars[:, :4].min(1)
         factors = self.basis[start:stop] / unit
+        factors[np.abs(factors - 1) < 1e-12] = 1  # so that where nothing happened, prices are as they were given
         bars[:, :4] *= factors[:, None]
         bars[:, VOLUME] /= factors
         return bars

@@ -10,12 +10,16 @@ from kronos_rt.data.series import CLOSE
 from kronos_rt.research import metrics
 from kronos_rt.research.shards import Batch
 
-MODEL, LAST_CLOSE, RANDOM_WALK, EWMA, ALWAYS_UP = "model", "last close", "random walk", "EWMA", "always up"
+MODEL, LAST_CLOSE, RANDOM_WALK, EWMA = "model", "last close", "random walk", "EWMA"
+# Two rules that look skilled and need not be. One gains from any rising market. The other calls a return to the
+# history's mean, and in a finite sample that correlates with what follows even on a random walk.
+ALWAYS_UP, REVERSION = "always up", "reversion"
 WALKS = {RANDOM_WALK: metrics.random_walk, EWMA: metrics.ewma_walk}
 BANDS = np.array([0.2, 0.4, 0.6, 0.8, 0.9])
 BAND = 3  # the one that is reported
-_WALKS = 400  # paths of a baseline. The CRPS is the fair one, so having more than the model is no advantage there
+_WALKS = 199  # paths of a baseline. The CRPS is the fair one, so having more than the model is no advantage there
 _LEVELS = np.concatenate([(1 - BANDS) / 2, (1 + BANDS) / 2])
+_RANKS = np.round(_LEVELS * (_WALKS + 1)).astype(int) - 1  # Weibull's quantiles of that many need no interpolation
 
 
 def score_batch(batch: Batch) -> pa.Table:
@@ -37,13 +41,16 @@ def score_batch(batch: Batch) -> pa.Table:
         "actual return": closes[:, -1] / last - 1,
         "actual volatility": metrics.realised_volatility(closes, last),
         f"{MODEL} return": forecast.expected_return[kept, -1],
+        f"{REVERSION} return": np.array([histories[i].mean() for i in kept]) / last - 1,
         f"{MODEL} volatility": forecast.volatility[kept],
         f"{LAST_CLOSE} crps": np.abs(closes / last[:, None] - 1),
     }
 
     # The paper's price task: the correlation along each window, averaged over open, high, low and close.
     prices, rising = bars.swapaxes(1, 2), np.arange(horizon, dtype=float)
-    for name, predicted in {MODEL: forecast.mean[kept, :, :4].swapaxes(1, 2), ALWAYS_UP: rising}.items():
+    reverting = columns[f"{REVERSION} return"][:, None, None] * rising
+    lines = {MODEL: forecast.mean[kept, :, :4].swapaxes(1, 2), ALWAYS_UP: rising, REVERSION: reverting}
+    for name, predicted in lines.items():
         for measure, correlate in {"ic": metrics.pearson, "rank_ic": metrics.spearman}.items():
             columns[f"{name} price_{measure}"] = correlate(predicted, prices).mean(1)
 
@@ -55,8 +62,9 @@ def score_batch(batch: Batch) -> pa.Table:
             key = forecast.settings.seed, zlib.crc32(repr(forecast.origins[i].symbol).encode()), int(batch.cutoffs[i])
             walks = walk(histories[i], horizon, _WALKS, np.random.default_rng([part % 2**64 for part in key]))
             volatility.append(metrics.realised_volatility(walks.T, histories[i][-1]).mean())
+            walks.sort()
             errors.append(metrics.crps(walks, actual))
-            quantiles.append(np.quantile(walks, _LEVELS, axis=1, method="weibull").T)
+            quantiles.append(walks[:, _RANKS])
         columns |= _distribution(name, np.array(errors), np.array(quantiles), closes, last)
         columns[f"{name} volatility"] = np.array(volatility)
     return pa.table({name: _to_arrow(values) for name, values in columns.items()})

@@ -116,7 +116,8 @@ class Walk:
             self.notes.append(f"left out {counted(len(absent), 'symbol')} with no history at any cutoff: {names}")
         if tally.skipped:
             self.notes.append(f"skipped {counted(tally.skipped, 'window')}, such as {tally.reason}")
-        return pa.concat_tables(table.replace_schema_metadata() for table in tables if table.num_columns), tally
+        tables = [table.replace_schema_metadata() for table in tables if table.num_columns]
+        return pa.concat_tables(tables or [pa.table({})]), tally
 
     def _results(self, job: Job, shards: dict[int, Shard]) -> Iterator[tuple[int, pa.Table]]:
         tracks, tokens = self.market.tracks, job.settings.samples * job.settings.horizon

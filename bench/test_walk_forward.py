@@ -1,0 +1,96 @@
+"""Walk-forward runs of 300 stocks with Kronos-small's shape, at the paper's backtest settings: 90 / 10 / 10.
+
+The stocks are the corpus's CSI 300 where KRONOS_RT_TEST_DATA is set, and synthetic otherwise. Each ratio is of two
+timings from one run, and is printed and kept in the benchmark's `extra_info`.
+"""
+
+import os
+import time
+import tracemalloc
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import kronos_rt
+from kronos_rt.model.checkpoint import random_checkpoint
+from tests.oracle import COLUMNS, reference_predictor, synthetic_bars
+
+LOOKBACK, HORIZON, PATHS = 90, 10, 10
+OPTIONS = {"horizon": HORIZON, "lookback": LOOKBACK, "preset": "price", "progress": False}
+
+
+@pytest.fixture(scope="module")
+def stocks():
+    if folder := os.environ.get("KRONOS_RT_TEST_DATA"):
+        return kronos_rt.read_bars(Path(folder) / "corpus" / "cn_csi300_1d_2017_2020.parquet")
+    return pd.concat([synthetic_bars(850, i, freq="B").assign(symbol=f"S{i}") for i in range(300)])
+
+
+@pytest.fixture(scope="module")
+def small():
+    return random_checkpoint("small")
+
+
+def seconds(work):
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+def report(benchmark, capsys, **figures):
+    benchmark.extra_info.update(figures)
+    with capsys.disabled():
+        print("\n" + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+
+
+def reference_rate(small, stocks):
+    """Forecasts a second, the better of one stock at a time and two in a batch."""
+    predictor = reference_predictor(small)
+    windows = [rows.tail(LOOKBACK + HORIZON) for _, rows in stocks.groupby("symbol", sort=False)][:2]
+    bars = [rows[COLUMNS[:5]][:LOOKBACK] for rows in windows]
+    past, future = ([rows["timestamp"][part] for rows in windows] for part in (slice(LOOKBACK), slice(LOOKBACK, None)))
+    sampling = {"T": 0.6, "top_p": 0.9, "sample_count": PATHS, "verbose": False}
+    predictor.predict(bars[0], past[0], future[0][:1], 1, **sampling)
+    alone, _ = seconds(lambda: predictor.predict(bars[0], past[0], future[0], HORIZON, **sampling))
+    batched, _ = seconds(lambda: predictor.predict_batch(bars, past, future, HORIZON, **sampling))
+    return max(1 / alone, len(bars) / batched)
+
+
+def test_against_the_reference(benchmark, capsys, monkeypatch, small, stocks):
+    rt = kronos_rt.load(small)
+    rt.warmup(series=16, lookback=LOOKBACK, horizon=HORIZON, samples=PATHS)
+    inside, forecast = [], rt.engine.forecast
+
+    def timed(*arguments):
+        took, rollout = seconds(lambda: forecast(*arguments))
+        inside.append(took)
+        return rollout
+
+    monkeypatch.setattr(rt.engine, "forecast", timed)
+    took, rows = benchmark.pedantic(seconds, [lambda: rt.walk_forward(stocks, windows=1, **OPTIONS)], rounds=1)
+    ours, theirs = len(rows) / HORIZON / took, reference_rate(small, stocks)
+    figures = {"forecasts_a_second": ours, "reference": theirs, "ratio": ours / theirs}
+    report(benchmark, capsys, forecasts=len(rows) / HORIZON, **figures, share_in_engine=sum(inside) / took)
+
+
+def test_ten_times_the_cutoffs(benchmark, capsys, stocks):
+    """With the demo model, which is quick enough that any cost of ours beyond the linear would show."""
+    rt = kronos_rt.load("demo")
+
+    def walk(windows):
+        return rt.walk_forward(stocks, windows=windows, step=1, **OPTIONS)
+
+    def working_bytes(windows):
+        """What NumPy and Python hold at the peak. The result is in Arrow's memory, and the engine's is reused."""
+        tracemalloc.start()
+        walk(windows)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    walk(1)
+    one, _ = seconds(lambda: walk(1))
+    ten, _ = benchmark.pedantic(seconds, [lambda: walk(10)], rounds=1)
+    few, many = working_bytes(1), working_bytes(10)
+    report(benchmark, capsys, time_ratio=ten / one, megabytes=few / 1e6, memory_ratio=many / few)

@@ -3,13 +3,14 @@
 import torch
 
 from kronos_kernels.reference import ReferenceKernels
-from kronos_rt.engine.compare import LIMITS, compare, random_window
+from kronos_rt.engine.compare import compare, random_window
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
 from kronos_rt.engine.programs import shortages
 from kronos_rt.errors import BackendError, OptionError
 from kronos_rt.model.checkpoint import Checkpoint
 
+PRECISIONS = ("float32", "float16")
 OLDEST_CARD = (8, 0)
 OLDEST_TRITON = (3, 6)
 _INSTEAD = 'Use backend="torch"'
@@ -25,8 +26,8 @@ def default_backend(device: str) -> str:
 
 
 def open_triton(checkpoint: Checkpoint, device: str, precision: str) -> Engine:
-    if precision not in LIMITS:
-        raise OptionError(f"precision must be {' or '.join(LIMITS)} on backend 'triton', not {precision!r}")
+    if precision not in PRECISIONS:
+        raise OptionError(f"precision must be {' or '.join(PRECISIONS)} on backend 'triton', not {precision!r}")
     chosen = _device("cuda" if device == "auto" else device)
     if obstacle := _obstacle(chosen):
         raise BackendError(f"backend 'triton' can't run on device {str(chosen)!r}: {obstacle}. {_INSTEAD}")
@@ -78,5 +79,5 @@ def _obstacle(device: torch.device) -> str | None:
     try:
         triton.runtime.driver.active  # noqa: B018 (it builds a launcher, for which it needs a C compiler)
     except Exception as error:
-        return f"Triton can't start ({str(error).strip().splitlines()[0] if str(error).strip() else repr(error)})"
+        return f"Triton can't start ({' '.join(str(error).split())})"
     return None

@@ -17,7 +17,9 @@ class MemoryShortage(BackendError):
     """The device is full. Less work at once may still fit."""
 
     def __init__(self, cause: object) -> None:
-        super().__init__(f"out of memory: {cause}. Free some, or use fewer series, a shorter lookback or a smaller model")
+        super().__init__(
+            f"out of memory: {cause}. Free some, or use fewer series, a shorter lookback or a smaller model"
+        )
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return BackendError, (str(self),)

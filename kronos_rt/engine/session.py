@@ -83,7 +83,9 @@ class Session:
         if not (ladders := self._ladders):
             return
         rows, fields, settings = self.memory.budget.rows, len(CALENDAR_SIZES), Sampling().settings()
-        path_counts, horizons = (ladder.rungs[::-1][: None if smaller else 1] for ladder in (ladders.paths, ladders.horizon))
+        path_counts, horizons = (
+            ladder.rungs[::-1][: None if smaller else 1] for ladder in (ladders.paths, ladders.horizon)
+        )
         for fewest, series in ladders.series.spans():
             slots, zero = np.arange(series), self._zeros[:series]
             for least, count in ladders.history.spans():
@@ -98,7 +100,9 @@ class Session:
                 uniforms = np.zeros((series, paths, 2), np.float32)
                 for count in [*(ladders.horizon.rungs[::-1] if slides else [1]), 0]:
                     if (index := min(count, self.room.horizon - 1)) or not count:
-                        self.step(slots, zero + 1, index, np.zeros((series, index, fields), np.int32), uniforms, settings)
+                        self.step(
+                            slots, zero + 1, index, np.zeros((series, index, fields), np.int32), uniforms, settings
+                        )
                 for horizon in horizons:
                     self.decode_paths(slots, zero, paths, horizon)
                 self._programs.keep()

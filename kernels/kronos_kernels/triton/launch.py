@@ -5,7 +5,8 @@ program must call `wait_for_inputs`, and until then may only read what no kernel
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import triton
 import triton.language as tl
@@ -30,7 +31,8 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=counts)
 
 
-class Launch(NamedTuple):
+@dataclass
+class Launch:
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]

@@ -7,6 +7,7 @@ while recording, so a replay can't allocate or read a value back.
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ _MOVED_WORDS = 256
 _interpreting = threading.Lock()  # the interpreter keeps its place in globals
 
 
-class BlasProduct(NamedTuple):
+@dataclass
+class BlasProduct:
     """A product for cuBLAS, with our kernel for what follows it.
 
     It stays outside the graphs, where it would pin a workspace that PyTorch may free. At its size a launch is nothing.
@@ -138,8 +140,9 @@ class TritonMemory(TorchMemory):
                     step.fused()
                     step.finish()
                 step()
-            for is_launch, run in groupby(steps, lambda step: isinstance(step, Launch)):
-                sealed += [self._queue.capture(list(run))] if is_launch else run
+            for is_launch, group in groupby(steps, lambda step: isinstance(step, Launch)):
+                run = list(group)
+                sealed += [self._queue.capture(run)] if is_launch else run
         return sealed
 
     @property
@@ -154,13 +157,16 @@ class TritonMemory(TorchMemory):
         assert all(value.is_contiguous() for value in arguments if isinstance(value, Tensor))
         plain = (v.detach() if isinstance(v, Tensor) else None if v is None else int(v) for v in arguments)
         early = self.card.starts_early
-        return Launch(kernel, grid, tuple(plain), constants | {"EARLY": early, "launch_pdl": early})
+        return Launch(
+            kernel, grid, tuple(plain), constants | {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": True}
+        )
 
     def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         self._recording.steps.append(self._prepared(kernel, grid, *arguments, **constants))
 
 
-class _Replay(NamedTuple):
+@dataclass
+class _Replay:
     steps: Sequence[Replay]
     entered: Callable[[], contextlib.AbstractContextManager[Any]] | None
     memory: object  # a graph holds only addresses

@@ -44,26 +44,32 @@ class TritonKernels(TritonMemory):
     ) -> Matrix:
         if self.half and not exact and min(weight.shape) > _SMALL:
             weight = weight.astype(np.float16)
-        return Matrix(self.constant(weight), self.constant(np.zeros(len(weight), np.float32) if bias is None else bias), gated)
+        return Matrix(
+            self.constant(weight), self.constant(np.zeros(len(weight), np.float32) if bias is None else bias), gated
+        )
 
     def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Tensor:
-        return self.zeros((slots, heads, paths, capacity, 2, size), np.float16 if self.half and not exact else np.float32)
+        return self.zeros(
+            (slots, heads, paths, capacity, 2, size), np.float16 if self.half and not exact else np.float32
+        )
 
     def _product(
         self, kernel: Any, x: Tensor, matrix: Matrix, norm: bool, paired: bool, *rest: Any, **constants: Any
     ) -> None:
         weight, bias, _ = matrix
-        rows, (outputs, inputs) = _rows(x), weight.shape
+        rows, (outputs, inputs), half = _rows(x), weight.shape, weight.dtype == torch.float16
 
         def launch(tile: tiling.ProductTile, ready: Tensor | None) -> Any:
             grid = (parts(rows, tile.ROWS) * parts(outputs, tile.COLUMNS),)
             arguments = x, weight, bias, ready, rows, inputs, outputs, norm, *rest
             return self._prepared(kernel, grid, *arguments, **constants, **tile._asdict())
 
-        step = launch(tiling.product_tile(self.card, rows, inputs, outputs, paired), None)
-        if rows >= (self.card.blas_rows or math.inf) and weight.dtype == torch.float32 and min(weight.shape) > _SMALL:
+        step = launch(tiling.product_tile(self.card, rows, inputs, outputs, paired, half), None)
+        if rows >= (self.card.blas_rows or math.inf) and not half and min(weight.shape) > _SMALL:
             ready = self._empty((rows, outputs))
-            step = BlasProduct(x.detach().view(rows, inputs), weight, ready.detach(), launch(tiling.FINISH, ready), step)
+            step = BlasProduct(
+                x.detach().view(rows, inputs), weight, ready.detach(), launch(tiling.FINISH, ready), step
+            )
         self._recording.steps.append(step)
 
     def linear(self, x: Tensor, matrix: Matrix, *, norm: bool = False, residual: Tensor | None = None) -> Tensor:
@@ -90,8 +96,9 @@ class TritonKernels(TritonMemory):
         self, x: Tensor, matrix: Matrix, queries: Tensor, rotary: Tensor, cache: Tensor, span: Span, rotates: bool
     ) -> None:
         _, heads, cache_paths, capacity, _, size = cache.shape
-        counts = *x.shape[1:3], heads, size // 2, cache_paths, capacity, rotates
-        self._product(product.project_heads, x, matrix, True, True, queries, rotary, cache, *span, *counts)
+        unit = math.gcd(size // 2, 4)
+        counts = *x.shape[1:3], heads, size // 2 // unit, cache_paths, capacity, rotates
+        self._product(product.project_heads, x, matrix, True, True, queries, rotary, cache, *span, *counts, UNIT=unit)
 
     def attention(self, q: Tensor, own: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
         return self._attend(q, None, own, prefix, span)
@@ -102,7 +109,7 @@ class TritonKernels(TritonMemory):
     def _attend(self, queries: Tensor, ids: Tensor | None, own: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
         series, paths, count, _ = (queries if ids is None else ids).shape
         _, heads, own_paths, capacity, _, size = own.shape
-        tile = tiling.attention_tile(self.card, series * heads, paths, count, size)
+        tile = tiling.attention_tile(self.card, series * heads, paths, count, size, own.dtype == torch.float16)
         tiles = series * heads * parts(paths * count, tile.ROWS) * parts(size, HEAD_CHUNK)
         splits = tiling.attention_splits(self.card, tile, tiles)
         out = sums = scales = self._empty((series, paths, count, heads * size))
@@ -125,7 +132,9 @@ class TritonKernels(TritonMemory):
     def unbinarise(self, ids: Tensor, matrix: Matrix, coarse_bits: int) -> Tensor:
         width, bits = matrix.weight.shape
         out = self._empty((*ids.shape[:-1], width))
-        self._by_tiles(tokens.unbinarise, out, ids, matrix.weight, matrix.bias, out, _rows(out), width, bits, coarse_bits)
+        self._by_tiles(
+            tokens.unbinarise, out, ids, matrix.weight, matrix.bias, out, _rows(out), width, bits, coarse_bits
+        )
         return out
 
     def embed(self, ids: Tensor, stamps: Tensor, tables: Embedding) -> Tensor:
@@ -143,5 +152,7 @@ class TritonKernels(TritonMemory):
         out, padded = self._empty((*logits.shape[:-1], 1 + half), np.int32), next_power_of_2(vocabulary)
         arguments = logits, uniforms, settings, coarse if half else out, out, half
         warps = min(max(padded // 256, 1), 16)
-        self._launch(sampling.sample, (_rows(logits),), *arguments, VOCABULARY=vocabulary, TOKENS=padded, num_warps=warps)
+        self._launch(
+            sampling.sample, (_rows(logits),), *arguments, VOCABULARY=vocabulary, TOKENS=padded, num_warps=warps
+        )
         return out

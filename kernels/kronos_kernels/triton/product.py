@@ -30,7 +30,13 @@ def _paired(column: Block, half: Block) -> Block:
 
 @triton.jit
 def _begin(
-    weight: Pointer, bias: Pointer, output: Block, wanted: Block, inputs: Block, PARTS: tl.constexpr, EARLY: tl.constexpr
+    weight: Pointer,
+    bias: Pointer,
+    output: Block,
+    wanted: Block,
+    inputs: Block,
+    PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> Block:
     """The weights come from memory while the kernel before this one is still at work. Returns the bias."""
     if EARLY and PARTS > 1:
@@ -38,6 +44,11 @@ def _begin(
     offsets = tl.load(bias + output, wanted, 0.0)
     wait_for_inputs(EARLY)
     return offsets[None, :]
+
+
+@triton.jit
+def _part(rows: Pointer, exists: Block, index: Block, length: Block) -> Block:
+    return tl.load(rows + index, exists & (index < length), 0.0)
 
 
 @triton.jit
@@ -55,41 +66,48 @@ def product(
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> Block:
-    """[rows, columns]. `ready` is None, or x @ weight.T as cuBLAS left it."""
+    """[rows, columns]. `ready` is None, or x @ weight.T as cuBLAS left it.
+
+    The tiles ask for one stage: Triton's pipeline leaves x unswizzled in shared memory, as it also feeds the squares.
+    """
     ROWS: tl.constexpr = row.shape[0]
     COLUMNS: tl.constexpr = output.shape[0]
-    x += row.to(tl.int64) * inputs
-    weight += output * inputs
-    scale = tl.full((ROWS,), 1.0, tl.float32)
+    x, weight = (x + row.to(tl.int64) * inputs)[:, None], (weight + output * inputs)[None, :]
+    live, wanted = live[:, None], wanted[None, :]
+    along, down = tl.arange(0, DEPTH)[None, :], tl.arange(0, DEPTH)[:, None]
     if PARTS > 1:
         # A batched product gives each warp its own stretch of the inputs, and their sums meet in a fixed order.
-        depth = tl.arange(0, PARTS)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
-        sums = tl.zeros((PARTS, ROWS, COLUMNS), tl.float32)
-        squares = tl.zeros((PARTS, ROWS, DEPTH), tl.float32)
+        stretch = tl.arange(0, PARTS)[:, None, None] * DEPTH
+        sums, partial = tl.zeros((PARTS, ROWS, COLUMNS), tl.float32), tl.zeros((PARTS, ROWS), tl.float32)
+        # The weights come a turn ahead, or their load would be issued only once x had arrived.
+        weights = _part(weight, wanted, stretch + down, inputs)
         for first in range(0, inputs, PARTS * DEPTH):
-            along, down = first + depth[:, None, :], first + depth[:, :, None]
-            values = tl.load(x[None, :, None] + along, live[None, :, None] & (along < inputs), 0.0)
-            sums = dot(values, tl.load(weight[None, None, :] + down, wanted[None, None, :] & (down < inputs), 0.0), sums)
-            squares += values * values
+            next_weights = _part(weight, wanted, first + PARTS * DEPTH + stretch + down, inputs)
+            values = _part(x, live, first + stretch + along, inputs)
+            if norm:
+                partial += tl.sum(values * values, 2)
+            sums, weights = dot(values, weights, sums), next_weights
         total = tl.sum(sums, 0)
         if norm:
-            scale = tl.rsqrt(tl.sum(tl.sum(squares, 2), 0) / inputs + EPSILON)
+            total *= tl.rsqrt(tl.sum(partial, 0) / inputs + EPSILON)[:, None]
     else:
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        squares = tl.zeros((ROWS, DEPTH), tl.float32)
-        needed = inputs
+        total, squares, needed = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, DEPTH), tl.float32), inputs
         if ready is not None:
-            total = tl.load(ready + row.to(tl.int64)[:, None] * outputs + output, live[:, None] & wanted, 0.0)
+            total = tl.load(ready + row.to(tl.int64)[:, None] * outputs + output, live & wanted, 0.0)
             needed = inputs * norm
-        for first in range(0, needed, DEPTH):
-            along, down = first + tl.arange(0, DEPTH)[None, :], first + tl.arange(0, DEPTH)[:, None]
-            values = tl.load(x[:, None] + along, live[:, None] & (along < inputs), 0.0)
-            if ready is None:
-                total = dot(values, tl.load(weight[None, :] + down, wanted[None, :] & (down < inputs), 0.0), total)
+        values, weights = _part(x, live, along, inputs), _part(weight, wanted, down, inputs)
+        for first in range(DEPTH, needed + DEPTH, DEPTH):  # loads run one turn ahead, in registers
+            next_values, next_weights = (
+                _part(x, live, first + along, inputs),
+                _part(weight, wanted, first + down, inputs),
+            )
             squares += values * values
+            if ready is None:
+                total = dot(values, weights, total)
+            values, weights = next_values, next_weights
         if norm:
-            scale = tl.rsqrt(tl.sum(squares, 1) / inputs + EPSILON)
-    return total * scale[:, None]
+            total *= tl.rsqrt(tl.sum(squares, 1) / inputs + EPSILON)[:, None]
+    return total
 
 
 @kernel
@@ -123,11 +141,15 @@ def linear(
         output, place = column, column
     offsets = _begin(weight, bias, output, wanted, inputs, PARTS, EARLY)
     at, inside = row.to(tl.int64)[:, None] * width + place[None, :], live[:, None] & (place < width)[None, :]
-    before = tl.load(residual + at, live[:, None] & (place < width * adds)[None, :], 0.0)  # now, not after the sums
+    added = live[:, None] & (place < width * adds)[None, :]
+    if PARTS > 1:  # a small tile has the registers to ask early
+        before = tl.load(residual + at, added, 0.0)
     y = product(x, weight, ready, row, live, output, wanted, inputs, outputs, norm, DEPTH, PARTS) + offsets
     if GATED:
         gate, up = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
         y = gate / (1 + tl.exp(tl.minimum(-gate, 80.0))) * up
+    if PARTS == 1:
+        before = tl.load(residual + at, added, 0.0)
     tl.store(out + at, before + y, inside)
 
 
@@ -150,10 +172,11 @@ def project_heads(
     paths: Count,
     count: Count,
     heads: Count,
-    half: Count,
+    units: Count,
     cache_paths: Count,
     capacity: Count,
     rotates: Count,
+    UNIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -161,6 +184,7 @@ def project_heads(
     EARLY: tl.constexpr,
 ) -> None:
     """Queries, keys and values if it `rotates`; else keys and values alone."""
+    half = units * UNIT  # of a head. The known factor lets the compiler use vectors, with no kernel for each size
     row, live, first = _tile(rows, outputs, ROWS, COLUMNS)
     column = first + tl.arange(0, COLUMNS)
     output, wanted = _paired(column, half), column < outputs
@@ -173,10 +197,13 @@ def project_heads(
     position = tl.load(start + series, live, 0) + row % count
     turn = rotary + ((tl.load(shared + series, live, 0) + position) * 2 * half)[:, None] + angle[None, :]
     turned = live[:, None] & (kind < 2 * rotates)[None, :]
-    cos, sin = tl.load(turn, turned, 1.0), tl.load(turn + half, turned, 0.0)
+    if PARTS > 1:  # a small tile has the registers to ask early
+        cos, sin = tl.load(turn, turned, 1.0), tl.load(turn + half, turned, 0.0)
 
     offsets = _begin(weight, bias, output, wanted, inputs, PARTS, EARLY)
     y = product(x, weight, ready, row, live, output, wanted, inputs, outputs, norm, DEPTH, PARTS) + offsets
+    if PARTS == 1:
+        cos, sin = tl.load(turn, turned, 1.0), tl.load(turn + half, turned, 0.0)
     low, high = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
     low, high = low * cos - high * sin, high * cos + low * sin
 

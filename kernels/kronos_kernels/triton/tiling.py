@@ -8,6 +8,7 @@ from typing import NamedTuple
 HEAD_CHUNK = 64  # a wider head is multiplied in chunks, and each chunk of its output has programs of its own
 MOST_SPLITS = 16
 _FAST_TF32 = (80, 90, 100, 103)  # data-centre chips; on the others TF32 is no faster than float32
+_ALL_REGISTERS = 255  # with no limit named, the assembler spills a few to reach a rounder number
 
 
 class Card(NamedTuple):
@@ -22,11 +23,17 @@ class Card(NamedTuple):
     def variants(self) -> list["Card"]:
         """This card, then others on which a small job takes the kernels that a large one takes on this."""
         crowded = self._replace(processors=1)
-        return list(dict.fromkeys([self, crowded, *([crowded._replace(blas_rows=MEDIUM.ROWS)] if self.blas_rows else [])]))
+        return list(
+            dict.fromkeys([self, crowded, *([crowded._replace(blas_rows=MEDIUM.ROWS)] if self.blas_rows else [])])
+        )
 
     @property
     def starts_early(self) -> bool:
         return self.capability >= 90
+
+    def is_cramped(self, half: bool) -> bool:
+        """Hopper alone multiplies from shared memory. Elsewhere both parts of each float32 operand take registers."""
+        return not half and self.capability != 90
 
 
 class ProductTile(NamedTuple):
@@ -38,6 +45,7 @@ class ProductTile(NamedTuple):
     PARTS: int  # warps that each take DEPTH of the inputs, or 1 where the warps share out the tile instead
     num_warps: int
     num_stages: int
+    maxnreg: int = _ALL_REGISTERS
 
 
 class AttentionTile(NamedTuple):
@@ -46,36 +54,43 @@ class AttentionTile(NamedTuple):
     SPLITS: int  # the most programs that may share a tile's keys
     num_warps: int
     num_stages: int
+    maxnreg: int = _ALL_REGISTERS
 
 
-# A few rows are bound by latency: many narrow programs, each with 512 inputs in flight at once.
-FEW = ProductTile(16, 16, 64, 8, 8, 2)
+# A few rows are bound by latency: many narrow programs, each with 256 inputs in flight at once. Four warps take at
+# most half of a processor's registers, so the next kernel can start beside them and fetch its weights.
+FEW = ProductTile(16, 16, 64, 4, 4, 1)
 FEW_NARROW = FEW._replace(COLUMNS=8)
-MEDIUM = ProductTile(64, 32, 64, 1, 4, 3)
-LARGE = ProductTile(128, 64, 32, 1, 8, 3)
-THIN = ProductTile(32, 32, 32, 1, 4, 3)  # to or from bars and bits
-FINISH = ProductTile(16, 256, 128, 1, 8, 1)  # what follows a product by cuBLAS
+MEDIUM = ProductTile(64, 32, 32, 1, 4, 1)
+LARGE = ProductTile(128, 64, 32, 1, 8, 1)
+LARGE_SHALLOW = LARGE._replace(DEPTH=16)
+THIN = ProductTile(32, 32, 32, 1, 4, 1)  # to or from bars and bits
+FINISH = ProductTile(16, 128, 128, 1, 4, 1)  # what follows a product by cuBLAS
 
-STEP = AttentionTile(16, 64, MOST_SPLITS, 8, 2)
+STEP = AttentionTile(16, 64, MOST_SPLITS, 4, 2)
 FLASH = AttentionTile(64, 32, 1, 4, 2)
+FLASH_SHORT = FLASH._replace(ROWS=32)
 
 
 def parts(total: int, size: int) -> int:
     return -(-total // size)
 
 
-def product_tile(card: Card, rows: int, inputs: int, outputs: int, paired: bool) -> ProductTile:
+def product_tile(card: Card, rows: int, inputs: int, outputs: int, paired: bool, half: bool) -> ProductTile:
     if min(inputs, outputs) < 16:
         return THIN
     if rows <= MEDIUM.ROWS:
         return FEW if paired or rows > FEW.ROWS or outputs > FEW_NARROW.COLUMNS * card.processors else FEW_NARROW
-    return LARGE if parts(rows, LARGE.ROWS) * parts(outputs, LARGE.COLUMNS) >= card.processors else MEDIUM
+    if parts(rows, LARGE.ROWS) * parts(outputs, LARGE.COLUMNS) < card.processors:
+        return MEDIUM
+    return LARGE_SHALLOW if card.is_cramped(half) else LARGE
 
 
-def attention_tile(card: Card, series_heads: int, paths: int, count: int, size: int) -> AttentionTile:
+def attention_tile(card: Card, series_heads: int, paths: int, count: int, size: int, half: bool) -> AttentionTile:
     """Each row of a tile multiplies all its paths' keys, so single positions keep to the small tile."""
-    fills = series_heads * parts(paths * count, FLASH.ROWS) >= card.processors
-    return FLASH if count > STEP.ROWS and size <= HEAD_CHUNK and fills else STEP
+    flash = FLASH_SHORT if card.is_cramped(half) else FLASH
+    fills = series_heads * parts(paths * count, flash.ROWS) >= card.processors
+    return flash if count > STEP.ROWS and size <= HEAD_CHUNK and fills else STEP
 
 
 def attention_splits(card: Card, tile: AttentionTile, tiles: int) -> int:

@@ -34,8 +34,9 @@ def test_forecast(benchmark, beside, bundle):
 @pytest.mark.benchmark(group="bundle")
 def test_single_call(benchmark, beside, bundle):
     session = open_session(bundle / "forecast.onnx", default_threads())
+    bars = calls.random_bars(HEADLINE.lookback).assign(amount=lambda bars: bars["volume"] * bars["close"])
     inputs = {
-        "bars": calls.random_bars(HEADLINE.lookback).iloc[:, 1:].to_numpy(np.float64)[None].copy(),
+        "bars": bars.iloc[:, 1:].to_numpy(np.float64)[None].copy(),
         "calendar": np.ones((1, HEADLINE.lookback + HEADLINE.horizon, 5), np.int32),
         "uniforms": np.random.default_rng(0).random((1, HEADLINE.samples, HEADLINE.horizon, 2), np.float32),
         "sampling": np.array([1, 0, 1], np.float32),
@@ -47,7 +48,7 @@ def test_single_call(benchmark, beside, bundle):
 @pytest.mark.benchmark(group="bundle stream")
 def test_stream(benchmark, bundle):
     update, between = calls.stream_calls(kronos_rt.load(bundle, device="cpu"), Case(400, 1, 10))
-    benchmark.pedantic(update, setup=lambda: between() and None, rounds=200, warmup_rounds=2)
+    benchmark.pedantic(update, setup=between, rounds=200, warmup_rounds=2)
 
 
 @pytest.mark.benchmark(group="export")

@@ -97,7 +97,7 @@ def signature(model: Model, precision: str, graph: str) -> Signature:
         inputs, outputs = {"tokens": tokens}, {"bars": bars}
 
     def caches(role: str, layers: list[tuple[int, tuple[int, int]]]) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for layer, (heads, size) in layers:
             rows = f"{heads}*paths" if of_paths and role != PREFIX else heads
             shape = "series", rows, "prefix" if role == PREFIX else "capacity", size

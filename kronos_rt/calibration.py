@@ -134,7 +134,10 @@ class Calibration:
                     f"{name} has format version {stored['version']}; this release reads {FORMAT_VERSION}: "
                     "upgrade kronos-rt"
                 )
-            arrays = {"coverages": np.array(stored["coverages"], int), "widths": np.array(stored["widths"], float)}
+            arrays: dict[str, Any] = {
+                "coverages": np.array(stored["coverages"], int),
+                "widths": np.array(stored["widths"], float),
+            }
             calibration = cls(**{item.name: stored[item.name] for item in fields(cls)} | arrays)
             if stored["format"] == FORMAT and calibration._is_sound():
                 return calibration

@@ -73,7 +73,7 @@ def run_remotely(
         raise OptionError(f"`scheduler` must be an address or a distributed.Client, not {scheduler!r}")
     identity = recipe_of(runtime), runtime.engine.model.fingerprint
     with ExitStack() as stack:
-        client = scheduler
+        client: Any = scheduler
         if isinstance(scheduler, str):
             try:
                 client = stack.enter_context(distributed.Client(scheduler, set_as_default=False))

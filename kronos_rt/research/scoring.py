@@ -26,16 +26,17 @@ def score_batch(batch: Batch) -> pa.Table:
     """A row for each window whose outcome is whole and whose prices are positive, as returns need."""
     forecast, horizon = batch.forecast, batch.forecast.settings.horizon
     histories = [origin.history.values[:, CLOSE] for origin in forecast.origins]
-    kept = np.flatnonzero((batch.actual.values[..., :4] > 0).all((1, 2)) & [closes.min() > 0 for closes in histories])
-    if not len(kept):
+    positive = np.array([closes.min() > 0 for closes in histories])
+    kept = np.flatnonzero(positive & (batch.actual.values[..., :4] > 0).all((1, 2))).tolist()
+    if not kept:
         return pa.table({})
     last, bars = forecast.last_close[kept], batch.actual.values[kept, :, :4]
     closes = bars[..., CLOSE]
     columns = {
-        "symbol": np.array([forecast.origins[i].symbol or "" for i in kept], object),
+        "symbol": np.array([forecast.origins[i].symbol or "" for i in kept]),
         "cutoff": batch.cutoffs[kept],
         "until": batch.actual.instants[kept, -1],
-        "splits": batch.actual.splits[kept],
+        "splits": np.take(batch.actual.splits, kept),
         "unreliable": ~forecast.reliable[kept],
         "miss": misses(forecast, batch.actual.values[..., CLOSE])[kept],
         "actual return": closes[:, -1] / last - 1,

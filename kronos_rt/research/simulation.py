@@ -1,6 +1,7 @@
 """Synthetic bars of any length: each short forecast becomes the history of the next, so the cost is linear."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import pandas as pd
 
 from kronos_rt.data.reading import read_table
 from kronos_rt.data.scaling import statistics
-from kronos_rt.data.series import COLUMNS, History
+from kronos_rt.data.series import AMOUNT, CLOSE, COLUMNS, VOLUME, History
 from kronos_rt.data.table import labels, timestamps
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
@@ -21,13 +22,12 @@ from kronos_rt.research.shards import shard_size
 from kronos_rt.universe import plan, require_some, select
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from kronos_rt.runtime import Runtime
 
 log = logging.getLogger("kronos_rt")
 _LINK = 32  # bars: a stream's statistics may be as old without harm
 _RUNAWAY = 1e100
+_ROUNDING = 1e-9  # a part of the candles that is so much smaller than the rest is not there
 
 
 def simulate(
@@ -66,7 +66,7 @@ def simulate(
     values, size = np.empty((len(starts), length, 6)), shard_size(settings)
     with progress_bar(len(starts) * reach, "Simulating", progress) as advance:
         for first in range(0, len(starts), size):
-            _chain(runtime.engine, starts[first : first + size], settings, values[first : first + size], advance)
+            _fill(runtime.engine, starts[first : first + size], settings, values[first : first + size], advance)
 
     symbols, owners = [start.symbol for start in starts], np.repeat(np.arange(len(starts)), length)
     columns: dict[str, Any] = {} if symbols[0] is None else {"symbol": labels(symbols, owners)}
@@ -76,23 +76,70 @@ def simulate(
     return frame.assign(note=DEMO_NOTE) if runtime.is_demo else frame
 
 
-def _chain(
-    engine: Engine, starts: list[Origin], settings: Settings, out: np.ndarray, advance: "Callable[[int], None] | None"
+def _fill(
+    engine: Engine, starts: list[Origin], settings: Settings, out: np.ndarray, advance: Callable[[int], None] | None
 ) -> None:
     """Fill `out` [series, length, 6]. Sampled bars are not cleaned: a jump that the model drew is meant."""
-    origins = starts
     names: list[str | int] = [0 if start.symbol is None else start.symbol for start in starts]
+    chains = [_Chain(start, settings.lookback) for start in starts]
     for done in range(0, out.shape[1], settings.horizon):
         link = slice(done, done + settings.horizon)
-        origins = [origin._replace(future=start.future[link]) for origin, start in zip(origins, starts, strict=True)]
-        bars = sample_paths(engine, origins, settings, advance, names)[:, 0]
-        if not np.abs(bars).max() < _RUNAWAY:
-            raise DataError(f"the chain ran away past 1e100 after {done:,} bars: lower `temperature` or `length`")
-        out[:, link] = bars[:, : out.shape[1] - done]
-        origins = [_extended(origin, new, settings.lookback) for origin, new in zip(origins, bars, strict=True)]
+        paths = sample_paths(engine, [chain.origin(link) for chain in chains], settings, advance, names)
+        for chain, (bars,), own in zip(chains, paths, out, strict=True):
+            own[link] = chain.extend(link, bars)[: len(own) - done]
 
 
-def _extended(origin: Origin, bars: np.ndarray, lookback: int) -> Origin:
-    instants = np.concatenate([origin.history.instants, origin.future])[-lookback:]
-    values = np.concatenate([origin.history.values, bars])[-lookback:]
-    return origin._replace(history=History(instants, values), stats=statistics(values))
+class _Chain:
+    """One series as it grows. Its window holds prices as moves from the last close, and amounts in shares.
+
+    The model sees only shapes, so nothing in it holds a chain's scale: any bias would compound from link to link, and
+    in some thousand bars prices would freeze or explode. The window is therefore stretched, before each link, to the
+    real history's moves, wicks and volumes. Moves are logarithmic where prices are positive, so that they stay so.
+    """
+
+    def __init__(self, start: Origin, lookback: int) -> None:
+        self.start, self.lookback, self.instants = start, lookback, start.history.instants
+        self.bars = bars = start.history.values.copy()
+        self.positive = bars[:, :4].min() > 0
+        if self.positive:
+            bars[:, AMOUNT] /= bars[:, CLOSE]
+            bars[:, :4] = np.log(bars[:, :4])
+        self.level = float(bars[-1, CLOSE])
+        bars[:, :4] -= self.level
+        self.real, self.sizes = statistics(bars), np.abs(_parts(bars)).mean(1, keepdims=True)
+
+    def origin(self, link: slice) -> Origin:
+        history = History(self.instants, self.bars)
+        return self.start._replace(history=history, stats=statistics(self.bars), future=self.start.future[link])
+
+    def extend(self, link: slice, sampled: np.ndarray) -> np.ndarray:
+        """Take a link's sampled bars into the window, and return them in the series' own units."""
+        made = sampled.copy()
+        made[:, :4] += self.level
+        self.level = float(made[-1, CLOSE])
+        if self.positive:
+            if np.abs(made[:, :4]).max() > np.log(_RUNAWAY):
+                raise DataError(f"prices drifted past 1e100 or 1e-100 after {link.start:,} bars: lower `length`")
+            made[:, :4] = np.exp(made[:, :4])
+            made[:, AMOUNT] *= made[:, CLOSE]
+
+        self.instants = np.concatenate([self.instants, self.start.future[link]])[-self.lookback :]
+        self.bars = bars = np.concatenate([self.bars, sampled])[-self.lookback :]
+        sizes = np.abs(parts := _parts(bars)).mean(1, keepdims=True)
+        steps, gaps, above, below = parts * self.sizes / np.where(sizes > _ROUNDING * sizes.max(), sizes, np.inf)
+        closes = steps.cumsum()
+        closes -= closes[-1]
+        opens = closes - steps + gaps
+        bars[:, :4] = np.c_[opens, np.maximum(opens, closes) + above, np.minimum(opens, closes) - below, closes]
+        own = statistics(bars)
+        scores = (bars - own.mean) / np.where(own.scale > 0, own.scale, np.inf)
+        bars[:, VOLUME:] = (self.real.mean + self.real.scale * scores)[:, VOLUME:]
+        return made
+
+
+def _parts(bars: np.ndarray) -> np.ndarray:
+    """[4, n]: each bar's close and open from the close before it, and its upper and lower wick."""
+    opens, highs, lows, closes = bars[:, :4].T
+    before = np.append(opens[0], closes[:-1])
+    body = np.maximum(opens, closes), np.minimum(opens, closes)
+    return np.array([closes - before, opens - before, highs - body[0], body[1] - lows])

@@ -4,18 +4,46 @@ import pytest
 
 import kronos_rt
 from kronos_rt import OptionError
-from kronos_rt.research import simulate
+from kronos_rt.research import simulate, simulation
 from tests.oracle import COLUMNS, synthetic_bars
 from tests.research.markets import PRICES, market
 
 
-def test_each_link_is_the_forecast_from_all_that_came_before(rt):
-    bars = synthetic_bars(40)
-    made = simulate(rt, bars, 20, seed=1)
-    for done in (0, 8, 16):
-        so_far = pd.concat([bars, made[:done]])
-        link = rt.forecast(so_far, 8, preset="synthetic", seed=1, clean=False).paths[0, 0]
-        np.testing.assert_array_equal(made[COLUMNS][done : done + 8], link[: 20 - done])
+def test_the_first_link_is_the_forecast_of_the_log_prices(rt):
+    bars = synthetic_bars(24)[["timestamp", *PRICES]]
+    made, last = simulate(rt, bars, 8, seed=1), bars["close"].iloc[-1]
+    bars[PRICES] = np.log(bars[PRICES] / last)
+    link = rt.forecast(bars, 8, preset="synthetic", seed=1, clean=False).paths[0, 0, :, :4]
+    np.testing.assert_allclose(made[PRICES], last * np.exp(link), rtol=1e-9)
+
+
+def test_a_model_that_repeats_its_history_gives_the_history_again(rt, monkeypatch):
+    def repeat(engine, origins, *_):
+        (bars,) = (origin.history.values.copy() for origin in origins)
+        bars[:, :4] -= bars[0, 0]
+        return bars[None, None]
+
+    monkeypatch.setattr(simulation, "sample_paths", repeat)
+    bars = synthetic_bars(16)
+    made = simulate(rt, bars, 48, horizon=16)[COLUMNS].to_numpy().reshape(3, 16, 6)
+    growth = (bars["close"][15] / bars["open"][0]) ** np.arange(1, 4)[:, None, None]
+    np.testing.assert_allclose(made, bars[COLUMNS].to_numpy() * growth ** np.array([1, 1, 1, 1, 0, 1]), rtol=1e-9)
+
+
+@pytest.mark.parametrize("shift", [0, -100])
+def test_a_long_chain_neither_freezes_nor_explodes(rt, shift):
+    bars = synthetic_bars(24)
+    bars[PRICES] += shift
+    made = simulate(rt, bars, 2000)
+    prices = made[PRICES] if shift else np.log(made[PRICES])
+    sizes = pd.DataFrame({"move": prices["close"].diff().abs(), "range": prices["high"] - prices["low"]})
+    sizes = sizes.assign(volume=made["volume"], change=made["volume"].diff().abs())
+    np.testing.assert_allclose(sizes[-500:].mean(), sizes[:500].mean(), rtol=0.3)
+    assert 0.2 < sizes["move"].mean() / (0.5 if shift else 0.005) < 5
+
+
+def test_a_flat_series_stays_flat(rt):
+    assert (simulate(rt, synthetic_bars(24).assign(**dict.fromkeys(PRICES, 1.0)), 20)[PRICES] == 1).all(axis=None)
 
 
 def test_a_long_run_is_valid_bars_on_the_timetable_at_a_steady_cost(rt, monkeypatch):

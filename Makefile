@@ -4,6 +4,10 @@ OUT ?= gpu-check
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+ifeq ($(shell uname -sm),Linux x86_64)
+RTX := ,tensorrt-rtx
+endif
+
 .PHONY: demo test lint exhaustive wheel-check bench gpu-check
 
 demo: .venv/installed
@@ -40,7 +44,7 @@ $(BIN)/python:
 
 # The reference is the tests' oracle. Its own pins are old, so it comes without them.
 .venv/dev-installed: pyproject.toml setup.py tests/reference.txt | $(BIN)/python
-	$(PIP) -e ".[dev,onnx,dask]"
+	$(PIP) -e ".[dev,onnx,dask$(RTX)]"
 	$(PIP) --no-deps --require-hashes -r tests/reference.txt
 	@touch .venv/installed $@
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_export.values import Value, concat, maximum, minimum, op, where
-from kronos_rt.data.scaling import _ROUNDING, CLIP
+from kronos_rt.data.scaling import CLIP, ROUNDING
 from kronos_rt.data.series import CLOSE, LOW, VOLUME
 
 
@@ -24,7 +24,7 @@ def statistics(bars: Value) -> Statistics:
     drift = (bars - last).reduce("Sum", 1) / count
     mean, offsets = last + drift, bars - last - drift
     scale = op("Sqrt", (offsets * offsets).reduce("Sum", 1) / count)
-    return Statistics(mean, where(scale <= op("Abs", mean) * _ROUNDING, 0, scale), column(bars, LOW).reduce("Min", 1))
+    return Statistics(mean, where(scale <= op("Abs", mean) * ROUNDING, 0, scale), column(bars, LOW).reduce("Min", 1))
 
 
 def normalise(bars: Value, stats: Statistics) -> Value:
@@ -34,7 +34,7 @@ def normalise(bars: Value, stats: Statistics) -> Value:
 
 def last_close_clipped(bars: Value, stats: Statistics) -> Value:
     """bool [S]"""
-    reach = maximum(stats.scale, op("Abs", stats.mean) * _ROUNDING) * CLIP
+    reach = maximum(stats.scale, op("Abs", stats.mean) * ROUNDING) * CLIP
     return column(op("Abs", bars.slice(1, -1) - stats.mean) > reach, CLOSE).reshape(-1)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN, VOLUME
 
 CLIP = 5.0  # the model sees nothing further than this many deviations from the mean
-_ROUNDING = 1e-7  # a column that varies by less, relative to its size, is flat: float32 rounds by about this much
+ROUNDING = 1e-7  # a column that varies by less, relative to its size, is flat: float32 rounds by about this much
 
 
 class Statistics(NamedTuple):
@@ -27,7 +27,7 @@ def statistics(values: np.ndarray) -> Statistics:
     drift = offsets.sum(-1, keepdims=True) / count
     offsets -= drift
     mean, scale = (last + drift)[..., 0], np.sqrt((offsets * offsets).sum(-1) / count)
-    scale[scale <= _ROUNDING * np.abs(mean)] = 0
+    scale[scale <= ROUNDING * np.abs(mean)] = 0
     return Statistics(mean, scale, columns[..., LOW, :].min(-1))
 
 
@@ -39,7 +39,7 @@ def normalise(values: np.ndarray, stats: Statistics) -> np.ndarray:
 
 def clipped(values: np.ndarray, stats: Statistics) -> np.ndarray:
     """Which entries of bars [..., n, 6] lie beyond what the model can see."""
-    reach = CLIP * np.maximum(stats.scale, _ROUNDING * np.abs(stats.mean))
+    reach = CLIP * np.maximum(stats.scale, ROUNDING * np.abs(stats.mean))
     return np.abs(values - stats.mean[..., None, :]) > reach[..., None, :]
 
 

@@ -23,7 +23,7 @@ lint: .venv/dev-installed
 
 # What is too slow for `make test`: every GPU kernel for every card, and the large shapes' exports.
 exhaustive: .venv/dev-installed .venv/triton-3.6
-	KRONOS_RT_OLD_TRITON=$(CURDIR)/.venv/triton-3.6 $(BIN)/pytest -m exhaustive
+	PATH="$(CURDIR)/$(BIN):$$PATH" KRONOS_RT_OLD_TRITON=$(CURDIR)/.venv/triton-3.6 $(BIN)/pytest -m exhaustive
 
 wheel-check: .venv/dev-installed
 	.ci/check-install $(CURDIR)/$(BIN)/python

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -35,17 +36,10 @@ def _on(index: int, stream: torch.cuda.Stream) -> Iterator[None]:
             torch.cuda.set_stream(before)
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.graph = torch.cuda.CUDAGraph()
-
-    def __call__(self) -> None:
-        self.graph.replay()
-
-    def __del__(self, capturing: threading.Lock = _capturing) -> None:
-        # The garbage collector may run inside a capture, which destroying a graph would break.
-        if capturing.locked():
-            _retired.append(self.graph)
+def _retire(graph: torch.cuda.CUDAGraph) -> None:
+    """The garbage collector may run inside a capture, which destroying a graph would break."""
+    if _capturing.locked():
+        _retired.append(graph)
 
 
 class CudaQueue:
@@ -80,13 +74,15 @@ class CudaQueue:
 
         Not torch.cuda.graph, which waits for the whole card and empties its host's caches of memory.
         """
-        captured = _Graph()
+        graph = torch.cuda.CUDAGraph()
+        replay = functools.partial(graph.replay)
+        weakref.finalize(replay, _retire, graph)
         with _capturing, _on(self._index, _capture_stream(self._index)), torch.inference_mode(False):
-            captured.graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(capture_error_mode="thread_local")
             try:
                 for launch in launches:
                     launch()
             finally:
-                captured.graph.capture_end()
+                graph.capture_end()
             _retired.clear()
-        return captured
+        return replay

@@ -7,15 +7,12 @@ from triton.runtime import interpreter
 
 from kronos_kernels.triton.launch import Launch
 from kronos_rt.model.checkpoint import random_checkpoint
-from kronos_rt.model.config import PredictorConfig, TokenizerConfig
+from tests.gpu.device import TOY
 
 
 @pytest.fixture(scope="session")
 def toy():
-    """The interpreter takes milliseconds for each program, so this has one layer and few tokens."""
-    return random_checkpoint(
-        (PredictorConfig(4, 4, 1, 40, 2, 36), TokenizerConfig(6, 36, 1, 34, 2, 2, s1_bits=4, s2_bits=4), 24)
-    )
+    return random_checkpoint(TOY)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import kronos_rt
-from kronos_kernels.triton import TritonKernels
+from kronos_kernels.triton import Card, TritonKernels
+from kronos_kernels.triton.launch import Launch
 from kronos_rt.engine.backends import open_engine
 from kronos_rt.engine.compare import compare
 from kronos_rt.engine.core import Engine
@@ -16,6 +17,7 @@ from kronos_rt.errors import BackendError
 from tests.engine.test_parity import assert_scores_match
 from tests.engine.windows import uniforms, window
 from tests.oracle import reference_greedy, synthetic_bars
+from tests.triton.fake_cuda import FakeCuda
 
 
 @pytest.fixture(autouse=True)
@@ -68,3 +70,14 @@ def test_a_wrong_kernel_is_caught_at_load(toy):
         pytest.raises(BackendError, match=r'fine kl is .*Use backend="torch"'),
     ):
         open_engine(toy, backend="triton", device="cpu")
+
+
+def test_the_code_for_a_card_gives_the_same_forecast(toy):
+    """Through pinned uploads and graphs, on a stream that runs only when the host waits."""
+    job = [window(7, 2)], uniforms(1, 2, 2), Sampling(top_k=1)
+    theirs = open_engine(toy, backend="torch", device="cpu").forecast(*job)
+    with FakeCuda(Launch.__call__).installed() as fake:
+        ours = Engine(Forward(toy, fake.kernels(Card(0, 4, blas_rows=7))), "triton").forecast(*job)
+    assert fake.counts["capture"] and fake.counts["blas"]
+    np.testing.assert_array_equal(ours.tokens, theirs.tokens)
+    np.testing.assert_allclose(ours.bars, theirs.bars, atol=1e-4)

@@ -1,0 +1,38 @@
+"""The shared table of cases on a real card. Under TRITON_INTERPRET=1 a few are rehearsed on the CPU."""
+
+import pytest
+
+from kronos_kernels.reference import ReferenceKernels
+from tests.gpu.device import DEVICE, REHEARSAL, needs_triton
+from tests.kernels.cases import BENCHMARKS, CASES, assert_matches, evaluate, recorded
+
+pytestmark = needs_triton
+ALL = {name: CASES[name] for name in ("linear-norm", "attention-one-bar")} if REHEARSAL else CASES | BENCHMARKS
+
+
+def kernels_of(half=False):
+    from kronos_kernels.triton import TritonKernels
+
+    return TritonKernels(DEVICE, half)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_equals_the_reference_set_on_the_cpu(name):
+    kernels, expected = kernels_of(), evaluate(ReferenceKernels(), ALL[name])
+    for kernels.card in kernels.card.variants():
+        assert_matches(evaluate(kernels, ALL[name]), expected, 5e-5)
+
+
+@pytest.mark.parametrize("name", ["linear-norm"] if REHEARSAL else BENCHMARKS)
+def test_in_float16(name):
+    assert_matches(evaluate(kernels_of(half=True), ALL[name]), evaluate(ReferenceKernels(), ALL[name]), 1e-2)
+
+
+@pytest.mark.parametrize("name", ["attention-one-bar"] if REHEARSAL else ["attention-24-steps", "fine-24-steps"])
+def test_every_replay_gives_the_same_bits(name):
+    """A moving error is a race: between the splits of an attention, or between kernels that overlap."""
+    kernels = kernels_of()
+    replay = recorded(kernels, ALL[name])
+    first = [kernels.read(result) for result in replay()]
+    for _ in range(1 if REHEARSAL else 200):
+        assert_matches([kernels.read(result) for result in replay()], first, tolerance=0)

@@ -147,9 +147,9 @@ class _Run:
 
         def loss(batch: Batch) -> PredictorLoss:
             coarse, fine = self._encode(batch)
+            sampled = recipe.coarse == "sampled" and predictor.training  # validation scores the bars' likelihood
             with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
-                stamps = self._tensor(batch.stamps)
-                return predictor.loss(coarse, fine, stamps, batch.lookback, recipe.coarse == "sampled")
+                return predictor.loss(coarse, fine, self._tensor(batch.stamps), batch.lookback, sampled)
 
         def keep() -> None:
             self._write(predictor.to_arrays())

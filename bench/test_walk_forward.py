@@ -13,8 +13,11 @@ import pandas as pd
 import pytest
 
 import kronos_rt
-from kronos_rt.model.checkpoint import random_checkpoint
-from tests.oracle import COLUMNS, reference_predictor, synthetic_bars
+from kronos_rt.research.speed.case import Case
+from kronos_rt.research.speed.floor import floor
+from kronos_rt.research.speed.suite import time_reference
+from kronos_rt.research.speed.timing import ceilings_of
+from tests.oracle import synthetic_bars
 
 LOOKBACK, HORIZON, PATHS = 90, 10, 10
 OPTIONS = {"horizon": HORIZON, "lookback": LOOKBACK, "preset": "price", "progress": False}
@@ -25,11 +28,6 @@ def stocks():
     if folder := os.environ.get("KRONOS_RT_TEST_DATA"):
         return kronos_rt.read_bars(Path(folder) / "corpus" / "cn_csi300_1d_2017_2020.parquet")
     return pd.concat([synthetic_bars(850, i, freq="B").assign(symbol=f"S{i}") for i in range(300)])
-
-
-@pytest.fixture(scope="module")
-def small():
-    return random_checkpoint("small")
 
 
 def seconds(work):
@@ -44,21 +42,8 @@ def report(benchmark, capsys, **figures):
         print("\n" + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
 
 
-def reference_rate(small, stocks):
-    """Forecasts a second, the better of one stock at a time and two in a batch."""
-    predictor = reference_predictor(small)
-    windows = [rows.tail(LOOKBACK + HORIZON) for _, rows in stocks.groupby("symbol", sort=False)][:2]
-    bars = [rows[COLUMNS[:5]][:LOOKBACK] for rows in windows]
-    past, future = ([rows["timestamp"][part] for rows in windows] for part in (slice(LOOKBACK), slice(LOOKBACK, None)))
-    sampling = {"T": 0.6, "top_p": 0.9, "sample_count": PATHS, "verbose": False}
-    predictor.predict(bars[0], past[0], future[0][:1], 1, **sampling)
-    alone, _ = seconds(lambda: predictor.predict(bars[0], past[0], future[0], HORIZON, **sampling))
-    batched, _ = seconds(lambda: predictor.predict_batch(bars, past, future, HORIZON, **sampling))
-    return max(1 / alone, len(bars) / batched)
-
-
-def test_against_the_reference(benchmark, capsys, monkeypatch, small, stocks):
-    rt = kronos_rt.load(small)
+def test_against_the_reference(benchmark, capsys, monkeypatch, small_folder, stocks):
+    rt = kronos_rt.load(small_folder, backend="cpu")
     rt.warmup(series=16, lookback=LOOKBACK, horizon=HORIZON, samples=PATHS)
     inside, forecast = [], rt.engine.forecast
 
@@ -69,9 +54,12 @@ def test_against_the_reference(benchmark, capsys, monkeypatch, small, stocks):
 
     monkeypatch.setattr(rt.engine, "forecast", timed)
     took, rows = benchmark.pedantic(seconds, [lambda: rt.walk_forward(stocks, windows=1, **OPTIONS)], rounds=1)
-    ours, theirs = len(rows) / HORIZON / took, reference_rate(small, stocks)
-    figures = {"forecasts_a_second": ours, "reference": theirs, "ratio": ours / theirs}
-    report(benchmark, capsys, forecasts=len(rows) / HORIZON, **figures, share_in_engine=sum(inside) / took)
+    case = Case(LOOKBACK, HORIZON, PATHS, len(rows) // HORIZON)
+    least = sum(floor(rt.engine.model, case, *ceilings_of(rt.engine, case, None)()).values())
+    ours = case.series / took
+    theirs = max(n / time_reference(case._replace(series=n), str(small_folder), rt.context, "cpu") for n in (1, 3))
+    figures = {"forecasts_a_second": ours, "reference": theirs, "ratio": ours / theirs, "over_floor": took / least}
+    report(benchmark, capsys, forecasts=case.series, **figures, share_in_engine=sum(inside) / took)
 
 
 def test_ten_times_the_cutoffs(benchmark, capsys, stocks):
@@ -82,12 +70,12 @@ def test_ten_times_the_cutoffs(benchmark, capsys, stocks):
         return rt.walk_forward(stocks, windows=windows, step=1, **OPTIONS)
 
     def working_bytes(windows):
-        """What NumPy and Python hold at the peak. The result is in Arrow's memory, and the engine's is reused."""
+        """What NumPy and Python hold at the peak, besides the numbers of the result. The engine's memory is reused."""
         tracemalloc.start()
-        walk(windows)
+        rows = walk(windows)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return peak
+        return peak - rows.select_dtypes(["number", "datetime"]).memory_usage().sum()
 
     walk(1)
     one, _ = seconds(lambda: walk(1))

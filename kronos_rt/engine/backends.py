@@ -1,10 +1,12 @@
 """Choosing a backend and a device, and opening an engine on them. Each backend's libraries load only when chosen."""
 
+import contextlib
 import ctypes
 import os
 import sys
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 
 from kronos_kernels.api import Kernels
 from kronos_rt.engine.core import Engine
@@ -17,11 +19,16 @@ BACKENDS = ("auto", "cpu", "torch", "triton", "onnx", "tensorrt")
 PRECISIONS = {"cpu": ("float32", "int16", "int8"), "torch": ("float32",)}
 BUNDLE_MANIFEST = "bundle.json"
 MAX_THREADS = 256
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _DEFAULT_THREADS = 16  # at most: a step is cut into some 60 calls, and all threads meet after each
 
 
 def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Threads that spin past a container's CPU quota get the whole process throttled.
+    with contextlib.suppress(OSError, ValueError):  # there is no such file, or its quota is "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        cores = min(cores, max(quota // period, 1))
     return min(cores, _DEFAULT_THREADS)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from kronos_rt.engine import backends
 from kronos_rt.engine.backends import open_engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import KronosError
@@ -112,3 +113,11 @@ assert "numba" in sys.modules and "torch" not in sys.modules and dict(os.environ
 def test_a_bad_option_is_named(tiny, option):
     with pytest.raises(KronosError, match=next(iter(option))):
         open_engine(tiny, **option)
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("max 100000", 16), ("250000 100000", 2), ("50000 100000", 1)])
+def test_the_default_threads_keep_to_a_container_quota(monkeypatch, tmp_path, quota, threads):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(backends, "_CPU_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(backends.os, "sched_getaffinity", lambda process: range(64), raising=False)
+    assert backends.default_threads() == threads

@@ -41,7 +41,7 @@ class Process:
     def finish(self, seconds: float) -> str | None:
         """Let it go on for that long at most. Returns what went wrong."""
         try:
-            self._process.communicate(b"go\n", timeout=max(seconds, 0.01))
+            self._process.communicate(timeout=max(seconds, 0.01))  # closing its input is the signal
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -1,4 +1,4 @@
-"""The timed jobs of gpu_check.py: `gpu_jobs.py NAME STEM` prepares, makes STEM.ready, waits for a line, and times.
+"""The timed jobs of gpu_check.py: `gpu_jobs.py NAME STEM` prepares, makes STEM.ready, and times once its input ends.
 
 All use random weights of Kronos-small's shape, lookback 400, horizon 24 and 10 paths, in float32 unless named.
 """
@@ -210,7 +210,7 @@ def main(name: str, stem: Path) -> int:
         failed = True
     results["preparing_s"] = round(time.perf_counter() - started)
     stem.with_suffix(".ready").touch()
-    sys.stdin.readline()
+    sys.stdin.read()
     for timed in ready:
         results["times"][timed.name] = measure(timed)
         with atomic(stem.with_suffix(".json")) as file:

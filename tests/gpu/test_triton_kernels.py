@@ -19,7 +19,8 @@ def kernels_of(half=False):
 @pytest.mark.parametrize("name", ALL)
 def test_equals_the_reference_set_on_the_cpu(name):
     kernels, expected = kernels_of(), evaluate(ReferenceKernels(), ALL[name])
-    for kernels.card in kernels.card.variants():
+    for card in kernels.card.variants():
+        kernels.card = card
         assert_matches(evaluate(kernels, ALL[name]), expected, 5e-5)
 
 

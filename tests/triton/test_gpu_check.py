@@ -34,7 +34,7 @@ def test_it_goes_on_past_failures(tmp_path, monkeypatch, capsys):
 name, stem = sys.argv[1:]
 if name == "triton": os._exit(9)
 open(stem + ".ready", "w").close()
-input()
+sys.stdin.read()
 if name == "torch": time.sleep(600)
 open(stem + ".json", "w").write('{"times": {"update": {"median_us": 500}}}')
 """

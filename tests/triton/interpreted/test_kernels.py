@@ -15,7 +15,7 @@ from tests.kernels.cases import CASES, assert_matches, attention, evaluate, line
 ROOMY, CROWDED, WITH_BLAS = Card(0, 132), Card(0, 1), Card(0, 1, blas_rows=1)
 PRODUCTS = [name for name in CASES if name.startswith("linear")]
 ATTENTION = [name for name in CASES if name.startswith(("attention", "fine"))]
-QUICK_ATTENTION = ["attention-52", "attention-long-paths", "attention-no-prefix", "attention-one-bar", "fine-18"]
+QUICK_ATTENTION = ["attention-long-paths", "attention-no-prefix", "attention-one-bar", "fine-18"]
 SPLIT = partial(attention, heads=1, size=8, lengths=[150], paths=3, counts=[1])
 
 
@@ -28,7 +28,7 @@ def some(names, quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.exhaustive) for name in names]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", some(CASES, set(CASES) - {"fine-208", "fine-416"}))
 def test_with_large_tiles_and_no_splits(name):
     check(CASES[name], CROWDED)
 

@@ -59,9 +59,10 @@ def main():
     parser.add_argument("--since", type=pd.Timestamp, default=pd.Timestamp.min, help="the first date to forecast")
     parser.add_argument("--windows", type=int, default=400, help="for each file")
     parser.add_argument("--lookback", type=int)
+    parser.add_argument("--precision", default="float32")
     args = parser.parse_args()
 
-    runtime, rng = kronos_rt.load(args.model, threads=1), np.random.default_rng(0)
+    runtime, rng = kronos_rt.load(args.model, precision=args.precision, threads=1), np.random.default_rng(0)
     rows = [
         row for file in args.files for row in score_file(runtime, file, args.since, args.windows, args.lookback, rng)
     ]

@@ -41,8 +41,8 @@ def evaluate(
 ) -> "Evaluation":
     """Score forecasts from past cutoffs against what followed, and against plain baselines.
 
-    The arguments are those of `Runtime.walk_forward`. With neither `windows` nor `step`, about 2,000 forecasts on at
-    least 60 dates are spread over the bars.
+    The arguments are those of `Runtime.walk_forward`. With neither `windows` nor `step`, about 2,000 forecasts, or
+    60 dates if that is more, are spread over the bars.
     """
     walk = Walk(runtime, bars, horizon=horizon, **options)
     walk.market.check_one_size()

@@ -94,8 +94,10 @@ class Track:
 
     @cached_property
     def bar_size(self) -> int:
-        """A low quantile of its gaps, since nights and bars with no trade only ever lengthen one."""
-        return int(np.quantile(np.diff(self.traded), 0.1, method="lower")) if len(self.traded) > 1 else DAY
+        return self.gap(1 / 3)  # as a forecast judges it, but over all the bars
+
+    def gap(self, quantile: float) -> int:
+        return int(np.quantile(np.diff(self.traded), quantile, method="lower")) if len(self.traded) > 1 else DAY
 
     @cached_property
     def outcomes(self) -> Outcomes:
@@ -131,7 +133,8 @@ class Market:
         """Scores, calibrations and portfolios mean nothing across bar sizes."""
         usual = next(track for track in self._sized if track.bar_size == self.bar_size)
         for track in self._sized:
-            if not same_size(track.bar_size, self.bar_size):
+            # A thinly traded symbol skips most bars, but not all.
+            if not any(same_size(size, self.bar_size) for size in (track.bar_size, track.gap(0.02))):
                 one, other = (f"{t.series.symbol} has bars of {describe_size(t.bar_size)}" for t in (usual, track))
                 raise DataError(f"{one} and {other}: run each bar size on its own")
 

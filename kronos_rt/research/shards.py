@@ -118,9 +118,10 @@ class ShardFolder:
     def __init__(self, folder: str | os.PathLike[str], run: dict[str, Any]) -> None:
         self.folder = Path(folder).expanduser()
         manifest, text = self.folder / MANIFEST, json.dumps({"version": FORMAT_VERSION, **run}, indent=1)
-        if manifest.is_file():
+        contents = {path.name for path in self.folder.glob("[!.]*")} - {MANIFEST}  # a dot marks a write cut short
+        if contents and manifest.is_file():
             self._check(manifest, json.loads(text))
-        elif self.folder.is_file() or any(not path.name.startswith(".") for path in self.folder.glob("*")):
+        elif self.folder.is_file() or contents:
             raise OptionError(f"{self.folder} is neither empty nor an earlier run: give `resume` a new folder")
         else:
             with atomic(manifest) as staged:

@@ -143,6 +143,11 @@ def test_the_smallest_studies_give_valid_reports(rt, options):
     assert json.loads(report.to_json(), parse_constant=pytest.fail)["symbols"] == 2
 
 
+def test_a_thinly_traded_symbol_has_the_bar_size_of_the_rest(rt):
+    thin = market("C", 160).sample(frac=0.2, random_state=0)
+    assert "bars of 1d" in str(evaluate(rt, pd.concat([market("AB", 160), thin]), windows=3, **SMALL))
+
+
 def test_bars_that_cannot_be_scored_are_refused(rt):
     with pytest.raises(DataError, match="B has bars of 1h and A has bars of 1d"):
         evaluate(rt, pd.concat([market("A"), market("B", freq="h")]), **SMALL)

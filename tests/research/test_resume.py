@@ -65,6 +65,8 @@ def test_scores_come_back_from_a_folder_unchanged(rt, tmp_path, monkeypatch):
 
 def test_a_folder_of_another_run_is_refused(rt, tmp_path):
     run = SMALL | {"windows": 2, "resume": tmp_path / "run"}
+    with pytest.raises(OptionError, match="calendar"):  # a run that kept nothing leaves the folder free
+        rt.walk_forward(BARS, calendar=5, **run)
     rt.walk_forward(BARS, **run)
     kept = {file: file.read_bytes() for file in run["resume"].iterdir()}
     other = kronos_rt.load(random_checkpoint(TINY, seed=1), threads=1)

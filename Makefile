@@ -11,7 +11,7 @@ endif
 .PHONY: demo test lint exhaustive wheel-check bench gpu-check
 
 demo: .venv/installed
-	@$(BIN)/kronos-rt demo
+	@$(BIN)/kronos-rt demo --format table
 
 test: .venv/dev-installed
 	$(BIN)/pytest

@@ -55,7 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # the process is ours, and would spend much of a short run searching its imports for garbage
         gc.set_threshold(100_000)
-        atexit.register(lambda: "triton" in sys.modules or gc.freeze())  # Triton reports what is never freed
+        atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())  # Triton reports what is not freed
     parser = build_parser()
     args = parser.parse_args(argv)
     if args.command is None:

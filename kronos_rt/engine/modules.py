@@ -42,11 +42,9 @@ def _checksum(tensor: Tensor) -> tuple[int, int]:
 def _checkpoint(model: Any, tokenizer: Any, context: int) -> Checkpoint:
     model_config = PredictorConfig(**{field.name: getattr(model, field.name) for field in fields(PredictorConfig)})
     tokenizer_config = TokenizerConfig(
-        *(getattr(tokenizer, name) for name in ("d_in", "d_model", "n_heads", "ff_dim")),
+        **{name: getattr(tokenizer, name) for name in ("d_in", "d_model", "n_heads", "ff_dim", "s1_bits", "s2_bits")},
         n_enc_layers=len(tokenizer.encoder) + 1,
         n_dec_layers=len(tokenizer.decoder) + 1,
-        s1_bits=tokenizer.s1_bits,
-        s2_bits=tokenizer.s2_bits,
         group_size=len(tokenizer.state_dict()["tokenizer.bsq.group_basis"]),
     )
     pair = model_config, _arrays(model, model_config), tokenizer_config, _arrays(tokenizer, tokenizer_config)

@@ -51,7 +51,7 @@ class Track:
         """`history` is the series' usable history."""
         if series.adj_close is None and series.pre_close is None:
             recent = series.cut(max(int(series.instants.searchsorted(history.instants[0])) - _MARGIN, 0), None)
-            instants, values = recent.instants.copy(), np.stack(recent.columns, axis=1)
+            instants, values = recent.instants.copy(), np.array(recent.columns).T
         else:  # new bars come without these columns, so the history is adjusted once and for all
             instants, values, _ = recent_history(series, rules.lookback + _MARGIN, rules.clean)
         timetable = timetable_instants(series).copy()

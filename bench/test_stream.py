@@ -20,7 +20,7 @@ def tail(times):
 
 
 @pytest.mark.benchmark(group="stream")
-@pytest.mark.parametrize(("horizon", "series", "rounds"), [(1, 1, 2000), (24, 1, 2000), (1, 100, 30)])
+@pytest.mark.parametrize(("horizon", "series", "rounds"), [(1, 1, 2000), (24, 1, 500), (1, 100, 30)])
 def test_update(benchmark, beside, small, capsys, horizon, series, rounds):
     case = Case(400, horizon, 10, series, "stream")
     update, between = calls.stream_calls(small, case)

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# The sweep of docs/performance.md. Results go to the folder $1.
+set -euo pipefail
+out=${1:?name a folder for the results}
+run() {
+  name=$1
+  shift
+  kronos-rt bench "$@" --output "$out/$name.json"
+}
+run headline 400/24/10 --seconds 10
+run small 400/24/1 400/1/10 90/10/10
+run small-wide 488/24/32 137/7/3/13 400/24/1000 90/10/10/300 --no-reference --runs 1
+run small-sliding 512/24/10 480/96/10 --no-reference --runs 1
+run compat 400/120/1 --interface compat
+run mini 400/24/10 2024/24/10 33/5/1 90/10/10/50 --shape mini --no-reference --seconds 3
+run base 400/24/10 211/13/3 --shape base --no-reference --seconds 3
+run demo 400/24/10 --model demo --no-reference --seconds 3

@@ -55,7 +55,7 @@ def test_100_000_updates_of_the_demo_model(benchmark, capsys):
             started = time.perf_counter()
             update()
             times[i] = time.perf_counter() - started
-        lines.append(f"{tail(times)}, peak memory {(timing.peak_memory() or 0) / 1e6:.1f} MB")
+        lines.append(f"{tail(times)}, memory {(timing.resident_memory('VmRSS') or 0) / 1e6:.1f} MB")
 
     benchmark.pedantic(ten_thousand, rounds=10)
     with capsys.disabled():

@@ -12,7 +12,7 @@ from kronos_kernels.api import Kernels
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
 from kronos_rt.errors import BackendError, OptionError
-from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint
+from kronos_rt.model.checkpoint import Checkpoint, check_context, load_checkpoint
 from kronos_rt.model.sources import Source, local_folder
 
 BACKENDS = ("auto", "cpu", "torch", "triton", "onnx", "tensorrt")
@@ -47,6 +47,7 @@ def open_engine(
         raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
         raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    check_context(max_context)
     device, threads = str(device), int(threads or default_threads())
     folder = None if isinstance(model, Checkpoint) else local_folder(model)
     if folder and (folder / BUNDLE_MANIFEST).exists():

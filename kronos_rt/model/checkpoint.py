@@ -57,8 +57,7 @@ def load_checkpoint(
     `revision` is the predictor's. A tokenizer is another repository, and is pinned as `owner/name@revision`.
     """
     name = os.fspath(model)
-    if max_context is not None and not _is_context(max_context):
-        raise OptionError(f"max_context must be a whole number from 1 to {MAX_CONTEXT}, not {max_context!r}")
+    check_context(max_context)
     local = sources.local_folder(model)
     if local and revision is not None:
         raise OptionError(f"revision applies to a model on the hub, and {name} is a local one")
@@ -176,6 +175,11 @@ def _usual_context(predictor: PredictorConfig, tokenizer: TokenizerConfig) -> in
     mini = SIZES["mini"]
     is_mini = predictor.shapes() == mini.predictor.shapes() and tokenizer.shapes() == mini.tokenizer.shapes()
     return mini.context if is_mini else SIZES["small"].context
+
+
+def check_context(max_context: Any) -> None:
+    if max_context is not None and not _is_context(max_context):
+        raise OptionError(f"max_context must be a whole number from 1 to {MAX_CONTEXT}, not {max_context!r}")
 
 
 def _is_context(value: Any) -> bool:

@@ -107,7 +107,14 @@ assert "numba" in sys.modules and "torch" not in sys.modules and dict(os.environ
 
 @pytest.mark.parametrize(
     "option",
-    [{"backend": "jax"}, {"threads": 0}, {"threads": 1.5}, {"precision": "int4"}, {"device": "abacus"}],
+    [
+        {"backend": "jax"},
+        {"threads": 0},
+        {"threads": 1.5},
+        {"max_context": -1},
+        {"precision": "int4"},
+        {"device": "abacus"},
+    ],
     ids=str,
 )
 def test_a_bad_option_is_named(tiny, option):

@@ -4,6 +4,7 @@ Each call is cut into tasks. A worker does its own share and then takes what is 
 is late, or never comes, costs only its help.
 """
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import Callable
@@ -142,5 +143,10 @@ def compiled() -> Callable[[int, int, int, int], int]:
             _wait_for(control + _INSIDE, 0)
         return sources
 
+    function = njit(nogil=True, error_model="numpy", _nrt=False)(enter)
+    with contextlib.suppress(RuntimeError):  # in a read-only container there is no folder for a cache
+        function.enable_caching()
     with install_listener("numba:run_pass", _Announce()):
-        return njit(int64(int64, int64, int64, int64), nogil=True, cache=True, error_model="numpy", _nrt=False)(enter)
+        function.compile(int64(int64, int64, int64, int64))
+    function.disable_compile()
+    return function

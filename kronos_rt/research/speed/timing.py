@@ -29,10 +29,10 @@ _PASSES = {
 }
 
 
-def peak_memory() -> int | None:
-    """Bytes, on Linux. getrusage would count the parent's memory too."""
+def resident_memory(field: str = "VmHWM") -> int | None:
+    """Bytes, on Linux: the peak, or with "VmRSS" the present. getrusage would count the parent's memory too."""
     status = Path("/proc/self/status")
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) << 10 if status.exists() else None
+    return int(status.read_text().split(f"{field}:")[1].split()[0]) << 10 if status.exists() else None
 
 
 def ceilings_of(engine: Engine, case: Case, threads: int | None) -> Callable[[], tuple[float, float]]:
@@ -114,7 +114,7 @@ def measure(case: Case, options: dict[str, Any], seconds: float, runs: int, star
         runtime = load(**options)
         call, engine = calls.forecast_call(runtime, case), runtime.engine
     call()
-    cold_start, memory = time.time() - started, peak_memory()
+    cold_start, memory = time.time() - started, resident_memory()
 
     measure_ceilings, times = ceilings_of(engine, case, options.get("threads")), list[float]()
     ceilings = [measure_ceilings()]

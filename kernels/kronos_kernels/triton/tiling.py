@@ -68,7 +68,8 @@ THIN = ProductTile(32, 32, 32, 1, 4, 1)  # to or from bars and bits
 FINISH = ProductTile(16, 128, 128, 1, 4, 1)  # what follows a product by cuBLAS
 
 STEP = AttentionTile(16, 64, MOST_SPLITS, 4, 2)
-STEP_SHORT = STEP._replace(KEYS=32)  # more keys spill on a cramped card, or beside a loop over a head's chunks
+STEP_SHORT = STEP._replace(KEYS=32)  # more keys spill on a cramped card
+STEP_WIDE = STEP_SHORT._replace(num_stages=1)  # the loop over a head's chunks has no registers for a second stage
 FLASH = AttentionTile(64, 32, 1, 4, 2)
 FLASH_SHORT = FLASH._replace(ROWS=32)
 
@@ -91,9 +92,11 @@ def attention_tile(card: Card, series_heads: int, paths: int, count: int, size: 
     """Each row of a tile multiplies all its paths' keys, so single positions keep to the small tile."""
     flash = FLASH_SHORT if card.is_cramped(half) else FLASH
     fills = series_heads * parts(paths * count, flash.ROWS) >= card.processors
-    if count > STEP.ROWS and size <= HEAD_CHUNK and fills:
+    if size > HEAD_CHUNK:
+        return STEP_WIDE
+    if count > STEP.ROWS and fills:
         return flash
-    return STEP_SHORT if size > HEAD_CHUNK or card.is_cramped(half) else STEP
+    return STEP_SHORT if card.is_cramped(half) else STEP
 
 
 def attention_splits(card: Card, tile: AttentionTile, tiles: int) -> int:

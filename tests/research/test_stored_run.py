@@ -1,0 +1,27 @@
+"""A stored folder of shards is still read."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import kronos_rt
+from kronos_rt.research import shards
+
+TESTS = Path(__file__).parents[1]
+
+
+def walk(folder):
+    close = 100.0 + np.arange(30) % 7  # exact on every machine, since the folder holds a hash of the bars
+    prices = {"open": close - 1, "high": close + 2, "low": close - 2, "close": close}
+    bars = pd.DataFrame({"timestamp": pd.date_range("2024-01-01", periods=30, freq="h"), **prices})
+    rt = kronos_rt.load(TESTS / "stream" / "fixtures" / "model", backend="cpu")
+    return rt.walk_forward(bars, horizon=2, lookback=16, samples=2, windows=3, resume=folder)
+
+
+def test_version_1_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(kronos_rt, "__version__", "0.1.0")  # one run never mixes two releases' numbers
+    folder, fresh = shutil.copytree(TESTS / "research" / "fixtures" / "shards-1", tmp_path / "run"), walk(None)
+    monkeypatch.setattr(shards.Job, "run", None)
+    pd.testing.assert_frame_equal(walk(folder), fresh, rtol=1e-4)

@@ -8,12 +8,10 @@ import numpy as np
 from kronos_rt.data.cleaning import recent_history
 from kronos_rt.data.clock import calendar_fields, format_instant
 from kronos_rt.data.scaling import Statistics, clipped, denormalise, finish_paths, normalise, statistics
-from kronos_rt.data.series import CLOSE, MIN_BARS, History, Series
+from kronos_rt.data.series import CLOSE, LARGEST, MIN_BARS, History, Series
 from kronos_rt.engine.job import Rollout, Sampling, Window, draw_uniforms
 from kronos_rt.errors import DataError
 from kronos_rt.options import Settings
-
-_LARGEST = 1e100  # squares and products of larger numbers overflow
 
 
 class Forecaster(Protocol):
@@ -58,7 +56,7 @@ def usable_history(series: Series, lookback: int, clean: bool = True) -> History
     history = recent_history(series, lookback, clean)
     count, changes = len(history.instants), history.changes
     if count >= MIN_BARS:
-        if np.abs(history.values).max() > _LARGEST:
+        if np.abs(history.values).max() > LARGEST:
             row = np.abs(history.values).max(1).argmax()
             raise DataError(
                 f"the bar at {format_instant(history.instants[row], series.zone)} holds a number above 1e100"

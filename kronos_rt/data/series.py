@@ -8,6 +8,7 @@ import numpy as np
 PRICES = ("open", "high", "low", "close")
 COLUMNS = (*PRICES, "volume", "amount")
 OPEN, HIGH, LOW, CLOSE, VOLUME, AMOUNT = range(6)
+LARGEST = 1e100  # squares and products of larger numbers overflow
 MIN_BARS = 16  # fewer give statistics too noisy to normalise with
 
 

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
+from kronos_kernels.api import CALENDAR_SIZES
 from kronos_rt.errors import ModelError
 
 Shapes = dict[str, tuple[int, ...]]
 
-CALENDAR = {"minute": 60, "hour": 24, "weekday": 7, "day": 32, "month": 13}  # table rows, in a stamp's order
+CALENDAR = dict(zip(("minute", "hour", "weekday", "day", "month"), CALENDAR_SIZES, strict=True))  # table rows
 FINE_HEADS = 4  # the fine head's attention has this many heads at every size
-NORM_EPS = 1e-5
 ROPE_BASE = 10_000
 MAX_BITS = 16  # a subtoken's; each bit doubles the embedding and the head
 MAX_LAYERS = 1024

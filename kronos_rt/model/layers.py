@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kronos_rt.model.config import NORM_EPS, ROPE_BASE, Config
+from kronos_kernels.api import NORM_EPSILON
+from kronos_rt.model.config import ROPE_BASE, Config
 
 _CPU_QUERIES = 128
 
 
 class Norm(nn.RMSNorm):
     def __init__(self, width: int) -> None:
-        super().__init__(width, NORM_EPS)
+        super().__init__(width, NORM_EPSILON)
 
     def forward(self, x: Tensor) -> Tensor:
         return _CpuNorm.apply(x, self.weight) if x.is_cpu and x.dtype == torch.float32 else super().forward(x)
@@ -24,7 +25,7 @@ class _CpuNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
-        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + NORM_EPS).rsqrt()
+        scale = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() / x.shape[-1] + NORM_EPSILON).rsqrt()
         unit = x * scale
         ctx.save_for_backward(unit, scale, gain)
         return unit * gain

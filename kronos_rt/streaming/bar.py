@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kronos_rt.data.clock import HOUR, SECOND, from_wall, offset_at, to_instant, to_wall
-from kronos_rt.data.series import COLUMNS, PRICES
+from kronos_rt.data.series import COLUMNS, LARGEST, PRICES
 from kronos_rt.errors import DataError
 
 FIELDS = ("timestamp", *COLUMNS, "symbol")
-_LARGEST = 1e100
 
 
 class Bar(NamedTuple):
@@ -48,7 +47,7 @@ def _number(name: str, value: Any) -> float:
         )
     except (ValueError, OverflowError):
         number = math.nan
-    if not abs(number) <= _LARGEST:
+    if not abs(number) <= LARGEST:
         raise DataError(f"{name} must be a finite number, not {value!r:.40}")
     if number < 0 and name not in PRICES:
         raise DataError(f"{name} can't be negative, and is {number!r}")

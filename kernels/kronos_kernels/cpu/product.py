@@ -41,6 +41,14 @@ def _emit_pair_products(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, sums: i
     return builder.add(builder.add(even, odd), sums)
 
 
+def _keep_rolled(builder: ir.IRBuilder, loop_end: ir.Block) -> None:
+    """For Zen, LLVM unrolls a tile's loop until the rows' addresses spill, which costs a third of the speed."""
+    module = builder.module
+    hints = ir.MDValue(module, [], str(len(module.metadata)))
+    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])  # a loop's node begins with itself
+    loop_end.terminator.set_metadata("llvm.loop", hints)
+
+
 def _emit_tile(builder: ir.IRBuilder, bits: int, rows: int, args: list[ir.Value]) -> None:
     a, a_stride, panel, depth, out, out_stride, resume, ahead, pace = args
     word, exact = depth.type, bits == 32
@@ -72,6 +80,8 @@ def _emit_tile(builder: ir.IRBuilder, bits: int, rows: int, args: list[ir.Value]
             value = emit_splat(builder, builder.load(at(at(a, row, a_stride), k)))
             for total, column in zip(sums[2 * row : 2 * row + 2], columns, strict=True):
                 builder.store(add(builder, value, column, builder.load(total)), total)
+        loop_end = builder.block
+    _keep_rolled(builder, loop_end)
     for total, target in zip(sums, targets, strict=True):
         emit_store(builder, target, builder.load(total) if exact else builder.sitofp(builder.load(total), VECTOR))
 

@@ -68,11 +68,7 @@ def _emit_tile(builder: ir.IRBuilder, bits: int, rows: int, args: list[ir.Value]
                 builder.store(emit_load(builder, target), total)
     with cgutils.for_range(builder, depth) as loop:
         k = loop.index
-        turn = k
-        if exact and rows <= 2:  # these wait on memory alone, and four quarters side by side draw more from it
-            quarter = builder.mul(builder.and_(k, word(3)), builder.lshr(depth, word(2)))
-            turn = builder.add(quarter, builder.lshr(k, word(2)))
-        coming = at(builder.bitcast(ahead, cgutils.voidptr_t), turn, pace)
+        coming = at(builder.bitcast(ahead, cgutils.voidptr_t), k, pace)
         for line in range(0, panel_row_bytes(bits), 64):
             emit_prefetch(builder, at(coming, line))
         columns = [builder.load(at(at(panel, k, 2), half), align=4) for half in range(2)]

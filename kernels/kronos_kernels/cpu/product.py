@@ -28,6 +28,7 @@ from kronos_kernels.cpu.vector import (
 
 PANEL = 2 * LANES
 TILE = 10 if REGISTERS == 32 else 6  # rows: two sums each, and three or four registers for the operands
+_LEAD_BYTES = 16 << 10  # one tile reads a panel once, so it fetches just ahead of itself: less is cold, or unused
 
 
 def _pairs(bits: int) -> ir.VectorType:
@@ -125,6 +126,8 @@ def _product(bits: int) -> Callable[..., None]:
         """
         tiles = ceil_div(rows, TILE)
         pace = ceil_div(row_bytes, tiles)  # bytes fetched at each depth
+        if tiles == 1 and depth * row_bytes > _LEAD_BYTES:
+            ahead = panel + _LEAD_BYTES // 4
         for left in range(tiles, 0, -1):
             count = ceil_div(rows, left)  # even tiles: a short one would wait on its own sums
             tile(count, (a, a_stride, panel, depth, out, out_stride, resume, ahead, pace))

@@ -17,6 +17,7 @@ _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 _HAS = set(_FEATURES.split(","))
 LANES = 16 if "+avx512f" in _HAS else 8 if "+avx" in _HAS else 4
 REGISTERS = 32 if "+avx512f" in _HAS or _TRIPLE.startswith(("aarch64", "arm64")) else 16
+_PREFETCH_LOCALITY = 3 if "+sse4a" in _HAS else 2  # into L1 on AMD, which streams faster so; elsewhere into L2
 
 Vector = Any
 I32 = ir.IntType(32)
@@ -56,9 +57,9 @@ def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> Non
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    """For reading, into the L2 cache. Any address will do: a prefetch never faults."""
+    """For reading. Any address will do: a prefetch never faults."""
     address = builder.bitcast(pointer, cgutils.voidptr_t)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(_PREFETCH_LOCALITY), I32(1))
 
 
 def emit_fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:

@@ -3,6 +3,8 @@
 Tokens a second are in each benchmark's `extra_info`, and are 1,024 divided by its time.
 """
 
+from itertools import product
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -26,6 +28,13 @@ def our_losses(checkpoint, bars, stamps):
     }
 
 
+def our_mixed_losses(checkpoint, bars, stamps):
+    predictor = Kronos.from_arrays(checkpoint.predictor_config, checkpoint.predictor)
+    encode = torch.no_grad(KronosTokenizer.from_arrays(checkpoint.tokenizer_config, checkpoint.tokenizer).encode)
+    loss = torch.autocast("cpu", torch.bfloat16)(predictor.loss)
+    return {"predictor": (predictor, lambda: loss(*encode(bars, half=True), stamps).total)}
+
+
 def reference_losses(checkpoint, bars, stamps):
     predictor, tokenizer = reference_modules(checkpoint)
 
@@ -41,8 +50,10 @@ def reference_losses(checkpoint, bars, stamps):
     return {"tokenizer": (tokenizer, tokenizer_loss), "predictor": (predictor, predictor_loss)}
 
 
-@pytest.mark.parametrize("losses", [reference_losses, our_losses], ids=["reference", "kronos-rt"])
-@pytest.mark.parametrize("stage", ["tokenizer", "predictor"])
+@pytest.mark.parametrize(
+    "stage, losses",
+    [*product(["tokenizer", "predictor"], [reference_losses, our_losses]), ("predictor", our_mixed_losses)],
+)
 @pytest.mark.parametrize("size, length, rounds", [("demo", 64, 20), ("demo", 512, 20), ("small", 512, 4)])
 def test_training_step(benchmark, size, length, rounds, stage, losses):
     torch.manual_seed(0)

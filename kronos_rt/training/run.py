@@ -141,14 +141,13 @@ class _Run:
             predictor = Kronos.from_arrays(self.config, self.start.predictor).to(self.device)
         else:
             predictor = self._new_predictor().to(self.device)
-        # Without tensor cores, bfloat16 products are emulated and slower than float32.
-        has_cores = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        mixed = recipe.precision == "bfloat16" or (recipe.precision == "auto" and has_cores)
+        mixed = recipe.precision == "bfloat16" or (recipe.precision == "auto" and _has_bfloat16(self.device))
 
         def loss(batch: Batch) -> PredictorLoss:
             coarse, fine = self._encode(batch)
-            sampled = recipe.coarse == "sampled" and predictor.training  # validation scores the bars' likelihood
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
+            # Validation scores the bars' likelihood, in the precision that a forecast uses.
+            sampled = recipe.coarse == "sampled" and predictor.training
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed and predictor.training):
                 return predictor.loss(coarse, fine, self._tensor(batch.stamps), batch.lookback, sampled)
 
         def keep() -> None:
@@ -198,6 +197,13 @@ def _find_device(name: str) -> torch.device:
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise BackendError(f"There is no {name}: torch sees {torch.cuda.device_count()} GPUs. Set `device` to cpu.")
     return torch.device(kind, int(index)) if colon else torch.device(kind)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """Without instructions for them, bfloat16 products are emulated and slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> str:

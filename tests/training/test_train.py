@@ -120,13 +120,21 @@ def test_the_stages_can_be_trained_one_at_a_time(tmp_path):
 
 @pytest.mark.parametrize("change", [{"coarse": "sampled"}, {"precision": "bfloat16"}, {"mirror": True}], ids=str)
 def test_each_variant_takes_effect_and_learns(change, tune, tmp_path):
-    tune = replace(tune, stage="predictor", learning_rate=1e-3)
+    tune = replace(tune, stage="predictor", learning_rate=1e-3, precision="float32")
     plain, varied = (
         train(SERIES, tmp_path / str(index), recipe)["stages"]["predictor"]
         for index, recipe in enumerate([tune, replace(tune, **change)])
     )
     assert varied["best_step"] == 6 and varied["best"] != plain["best"]
     assert varied["best"] == pytest.approx(plain["best"], rel=0.05)
+
+
+@pytest.mark.parametrize("native, precision", [(True, "bfloat16"), (False, "float32")])
+def test_the_default_precision_follows_the_cpu(native, precision, tune, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    for name in ("auto", precision):
+        train(SERIES, tmp_path / name, replace(tune, learning_rate=1e-3, precision=name), device="cpu")
+    np.testing.assert_equal(weights(tmp_path / "auto"), weights(tmp_path / precision))
 
 
 def test_the_best_weights_are_kept_not_the_last(tune, tiny_folder, tmp_path):

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--coarse", help="the subtokens that the fine head is fed: true or sampled (default: true)")
     add("--validate-every", type=int, metavar="N", help="steps between validating and saving (default: a tenth)")
     add("--seed", type=int, metavar="N", help="(default: 0)")
-    add("--precision", help="auto, float32 or bfloat16 (default: auto, which is mixed on a recent GPU)")
+    add("--precision", help="auto, float32 or bfloat16 (default: auto, which is mixed where the hardware has it)")
     add("--device", default="auto", help="such as cpu or cuda:1 (default: auto)")
     add("--threads", type=int, metavar="N", help="CPU threads (default: one for each core)")
     options.add_reading_options(parser)

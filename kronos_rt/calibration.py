@@ -9,7 +9,6 @@ import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from kronos_rt.data.clock import DAY, HOUR, MINUTE, SECOND
 from kronos_rt.data.series import CLOSE
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.files import atomic
+from kronos_rt.files import atomic, user_path
 from kronos_rt.options import Settings
 
 if TYPE_CHECKING:
@@ -121,7 +120,7 @@ class Calibration:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
         try:
-            return cls.from_json(Path(path).expanduser().read_bytes(), os.fspath(path))
+            return cls.from_json(user_path(path).read_bytes(), os.fspath(path))
         except OSError as error:
             raise OptionError(f"can't read the calibration {os.fspath(path)}: {error.strerror}") from None
 

@@ -14,7 +14,7 @@ from kronos_rt.engine.bundle.manifest import FILES, KIND, Limits, Manifest, desc
 from kronos_rt.engine.bundle.ort import import_onnxruntime
 from kronos_rt.engine.bundle.trt_builder import ENGINE_FILES, Library, build_engines
 from kronos_rt.errors import BackendError, ModelError, OptionError
-from kronos_rt.files import atomic
+from kronos_rt.files import atomic, check_writable, user_path
 from kronos_rt.model.checkpoint import MAX_CONTEXT, Checkpoint
 from kronos_rt.model.sources import Source
 from kronos_rt.options import MAX_SAMPLES, whole_number
@@ -56,7 +56,8 @@ def export(
     for name, value, choices in (("format", format, tuple(DEFAULT_LIMITS)), ("precision", precision, PRECISIONS)):
         if value not in choices:
             raise OptionError(f"{name} must be {' or '.join(choices)}, not {value!r}")
-    output = Path(output).expanduser()
+    output = user_path(output)
+    check_writable(output)
     _check_output(output, overwrite)
     built_with = {"kronos-rt": version("kronos-rt"), "onnxruntime": import_onnxruntime().__version__}
     if not find_spec("onnx"):

@@ -4,10 +4,10 @@ import argparse
 import re
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kronos_rt.errors import OptionError
+from kronos_rt.files import check_writable, user_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,9 +53,10 @@ def check_outputs(
         from kronos_rt.plot import check_picture
 
         check_picture(name)
-    taken = {Path(name).resolve(): "an input" for name in inputs if name}
+    taken = {user_path(name).resolve(): "an input" for name in inputs if name}
     for name in tables + pictures:
-        path = Path(name).resolve()
+        check_writable(name)
+        path = user_path(name).resolve()
         if path.is_dir() or path in taken:
             raise OptionError(f"can't write {name}: it is {taken.get(path, 'a folder')}")
         taken[path] = "another output too"

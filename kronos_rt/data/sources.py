@@ -18,6 +18,7 @@ from kronos_rt.data.names import listing
 from kronos_rt.data.sheet import ReadOptions, Sheet, from_arrow
 from kronos_rt.data.text import Opener, open_text, read_delimited
 from kronos_rt.errors import DataError, OptionError
+from kronos_rt.files import user_path
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _DAMAGE = (OSError, EOFError, pa.ArrowException, zipfile.BadZipFile, lzma.LZMAError, zlib.error, csv.Error)
@@ -46,7 +47,7 @@ def read_file(source: str | os.PathLike[str] | IO[Any], options: ReadOptions) ->
 def _open(source: Any, encoding: str) -> tuple[Opener, str]:
     """A way to open the unpacked bytes, as often as needed, and their extension."""
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
+        path = user_path(source)
         if path.is_file():
             return _unpack(lambda: pa.OSFile(str(path)), path.name)
         name, data = path.name, path.read_bytes()  # a pipe can be read only once

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kronos_rt.errors import ModelError, OptionError
-from kronos_rt.files import atomic
+from kronos_rt.files import atomic, user_path
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import SIZES, Config, PredictorConfig, Size, TokenizerConfig, named_size
 from kronos_rt.model.sources import MANIFEST, TOKENIZER, Source
@@ -113,7 +113,7 @@ def find_tokenizer(source: Source, revision: str | None = None, **hub_options: A
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Source) -> None:
     """Write a folder that `load_checkpoint` needs nothing beside. It replaces a checkpoint, and nothing else."""
-    folder = Path(folder)
+    folder = user_path(folder)
     if folder.is_file():
         raise ModelError(f"{folder} is a file. Name a folder to save the checkpoint in.")
     for path in folder.rglob("*"):

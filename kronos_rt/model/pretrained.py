@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from kronos_rt.errors import ModelError
+from kronos_rt.files import user_path
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import Config
 from kronos_rt.model.sources import Source
@@ -72,7 +73,7 @@ class Pretrained(nn.Module):
 
     def save_pretrained(self, save_directory: Source) -> None:
         """Write `config.json` and `model.safetensors`, which the reference reads too."""
-        folder = Path(save_directory)
+        folder = user_path(save_directory)
         if (folder / storage.CONFIG).exists():
             try:
                 storage.read_config(folder, self.config_type)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kronos_rt.errors import ModelError
+from kronos_rt.files import user_path
 from kronos_rt.model.storage import CONFIG, WEIGHTS
 
 Source = str | os.PathLike[str]
@@ -38,7 +39,7 @@ def published(source: Source) -> Published | None:
 
 def local_folder(source: Source) -> Path | None:
     """The folder on this machine that a source names, or None if it is to be had from the hub."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if isinstance(source, str) and not (path / CONFIG).is_file():
         if source.lower() == "demo":
             return DEMO_FOLDER

@@ -44,21 +44,24 @@ def _stem(path: str | os.PathLike[str]) -> str:
 
 
 def _joined(parts: list[Series]) -> Series:
-    """One symbol from several files, such as one for each year."""
+    """One symbol from several files, such as one for each year. Where they overlap, their bars must agree."""
     if len(parts) == 1:
         return parts[0]
-    parts = sorted(parts, key=lambda part: part.instants[0])
-    first, instants = parts[0], np.concatenate([part.instants for part in parts])
-    if (overlap := np.diff(instants) <= 0).any():
-        when = format_instant(instants[overlap.argmax() + 1], first.zone)
-        raise DataError(f"two files hold bars of {first.symbol} from {when} on: give each bar once")
+    first, written = parts[0], np.concatenate([part.instants for part in parts])
+    instants, kept, twins = np.unique(written, return_index=True, return_inverse=True)
 
     def join(columns: list[Any]) -> np.ndarray | None:
         if len(lacking := {column is None for column in columns}) > 1:
             raise DataError(f"only some files of {first.symbol} have adj_close or pre_close: give it in all or none")
-        return None if True in lacking else np.concatenate(columns)
+        if True in lacking:
+            return None
+        values = np.concatenate(columns)
+        if not (same := np.isclose(values, values[kept[twins]], rtol=0, atol=0, equal_nan=True)).all():
+            when = format_instant(written[~same].min(), first.zone)
+            raise DataError(f"two files hold different bars of {first.symbol} at {when}: keep the right one")
+        return values[kept]
 
-    columns = np.concatenate([np.array(part.columns) for part in parts], axis=1)
+    columns = np.array([join(list(same)) for same in zip(*(part.columns for part in parts), strict=True)])
     extras = join([part.adj_close for part in parts]), join([part.pre_close for part in parts])
     return Series(first.symbol, instants, columns, first.zone, *extras)
 

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.files import atomic
+from kronos_rt.files import atomic, user_path
 from kronos_rt.forecast import Correction, Forecast, LeftOut
 from kronos_rt.options import Settings
 from kronos_rt.origin import sample_paths, usable_history
@@ -116,7 +116,7 @@ class ShardFolder:
     """Finished shards as Parquet files, beside a record of the run that they belong to."""
 
     def __init__(self, folder: str | os.PathLike[str], run: dict[str, Any]) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = user_path(folder)
         manifest, text = self.folder / MANIFEST, json.dumps({"version": FORMAT_VERSION, **run}, indent=1)
         contents = {path.name for path in self.folder.glob("[!.]*")} - {MANIFEST}  # a dot marks a write cut short
         if contents and manifest.is_file():

@@ -18,7 +18,7 @@ from kronos_rt.data.schedule import infer_schedule
 from kronos_rt.engine.job import Sampling
 from kronos_rt.engine.stages import Model
 from kronos_rt.errors import DataError, ModelError, OptionError
-from kronos_rt.files import atomic
+from kronos_rt.files import atomic, check_writable, user_path
 from kronos_rt.options import Settings
 from kronos_rt.streaming.track import Rules, Track
 
@@ -64,18 +64,20 @@ def write(path: str | os.PathLike[str], model: Model, snapshot: Snapshot) -> Non
 
 def check_target(path: str | os.PathLike[str]) -> None:
     """Only a snapshot, even a damaged one, or an empty file may be saved over."""
-    if Path(path).is_file():
-        with Path(path).open("rb") as file:
+    check_writable(path)
+    target = user_path(path)
+    if target.is_file():
+        with target.open("rb") as file:
             head = file.read(256)
         if not head or _KEY.encode() in head:
             return
-    if Path(path).exists():
+    if target.exists():
         raise OptionError(f"{path} is not a stream's snapshot, and saving there would destroy it: name another file")
 
 
 def read(path: str | os.PathLike[str], model: Model) -> Snapshot:
     try:
-        with safe_open(path, "numpy") as file:
+        with safe_open(user_path(path), "numpy") as file:
             metadata = file.metadata() or {}
             header = metadata[_KEY]
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)

@@ -12,6 +12,7 @@ import torch
 
 from kronos_rt.data.series import MIN_BARS, Series
 from kronos_rt.errors import BackendError, OptionError
+from kronos_rt.files import user_path
 from kronos_rt.model import storage
 from kronos_rt.model.checkpoint import Checkpoint, check_pair, load_checkpoint, write_checkpoint
 from kronos_rt.model.config import SIZES
@@ -43,7 +44,7 @@ def train(
     place = _find_device(device)
     try:
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-            run = _Run(series, Path(output), recipe, place)
+            run = _Run(series, user_path(output), recipe, place)
             with run.folder.claim():
                 done = list(run.folder.stages)[:-1]  # a killed run's last stage is taken up, even at its last step
                 for name, make_stage in run.plan().items():

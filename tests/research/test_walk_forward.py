@@ -103,8 +103,9 @@ def test_files_are_symbols_and_a_symbol_may_span_files(rt, tmp_path):
     assert rt.walk_forward(sorted(tmp_path.iterdir()), windows=2, **SMALL).equals(whole)
     early = bars["timestamp"] < "2024-04-01"
     assert rt.walk_forward([bars[~early], bars[early]], windows=2, **SMALL).equals(whole)
-    with pytest.raises(DataError, match="two files hold bars of A"):
-        rt.walk_forward([bars, bars[early]], **SMALL)
+    assert rt.walk_forward([bars, bars[early]], windows=2, **SMALL).equals(whole)
+    with pytest.raises(DataError, match="two files hold different bars of A at 2024-01-0"):
+        rt.walk_forward([bars, bars[early].assign(volume=1.0)], **SMALL)
     with pytest.raises(DataError, match="different time zones"):
         rt.walk_forward([bars, market("C").assign(timestamp=lambda f: f["timestamp"].dt.tz_localize("UTC"))], **SMALL)
 

@@ -10,10 +10,10 @@ examples:
 """
 
 import argparse
-from pathlib import Path
 
 from kronos_rt.cli import options
 from kronos_rt.cli.forecasting import add_result_options, check_result_options, write_result
+from kronos_rt.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     reading, future = options.read_options(args), None
     bars = read_table(options.source(args.file), reading)
     if args.future:
-        lines = Path(args.future).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        lines = user_path(args.future).read_text(encoding="utf-8-sig", errors="replace").splitlines()
         future = read_future([line for line in lines if any(map(str.isdigit, line))], reading)
     forecast = options.load_runtime(args).forecast(
         bars,

@@ -16,7 +16,7 @@ from typing import Any
 import kronos_rt
 from kronos_rt.engine.backends import default_threads
 from kronos_rt.errors import BackendError, OptionError
-from kronos_rt.files import atomic
+from kronos_rt.files import atomic, user_path
 from kronos_rt.model.checkpoint import load_checkpoint, random_checkpoint, save_checkpoint
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig
 from kronos_rt.research.speed.case import Case
@@ -111,7 +111,7 @@ def save(report: Report, path: str | os.PathLike[str]) -> None:
 
 def read(path: str | os.PathLike[str]) -> Report:
     try:
-        report = json.loads(Path(path).read_bytes())
+        report = json.loads(user_path(path).read_bytes())
         if report["format"] == FORMAT and report["version"] > FORMAT_VERSION:
             raise OptionError(f"{path} has format {report['version']}; this release reads {FORMAT_VERSION}")
         times = [result[key] for result in report["results"] for key in ("p25", "p50", "p75")]

@@ -101,7 +101,15 @@ class OnnxKernels:
         return Matrix(packed, None if bias is None else self.constant(bias), gated, *weight.T.shape)
 
     def cache(
-        self, slots: Operand, paths: Operand, heads: int, capacity: Operand, size: int, *, exact: bool = False
+        self,
+        slots: Operand,
+        paths: Operand,
+        heads: int,
+        capacity: Operand,
+        size: int,
+        *,
+        exact: bool = False,
+        follows: bool = False,
     ) -> Cache:
         empty = zeros(np.float32 if exact else self._dtype, slots, paths * heads, capacity, size)
         return Cache(empty, empty, heads, size, vector(capacity))

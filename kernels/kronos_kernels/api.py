@@ -92,8 +92,18 @@ class Kernels(Memory, Protocol):
     ) -> Matrix:
         """Pack [outputs, inputs] weights. `gated`: SwiGLU, gate rows then up rows. `exact`: always float32."""
 
-    def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Cache:
-        """Room for keys and values. No call may write past `capacity`."""
+    def cache(
+        self,
+        slots: int,
+        paths: int,
+        heads: int,
+        capacity: int,
+        size: int,
+        *,
+        exact: bool = False,
+        follows: bool = False,
+    ) -> Cache:
+        """Room for keys and values. No call may write past `capacity`. One that `follows` a prefix is never one."""
 
     def linear(self, x: Array, matrix: Matrix, *, norm: bool = False, residual: Array | None = None) -> Array:
         """residual + matrix(x), after RMSNorm without a gain if `norm`."""

@@ -34,7 +34,7 @@ class Forward:
 
     def state(self, stack: Stack, slots: int, paths: int, capacity: int, after: int = 0) -> State:
         caches = [
-            self.kernels.cache(slots, paths, heads, capacity, size, exact=stack == "encoder")
+            self.kernels.cache(slots, paths, heads, capacity, size, exact=stack == "encoder", follows=after > 0)
             for heads, size in self.model.caches(stack)
         ]
         return State(self.rotary(stack, after + capacity), caches)

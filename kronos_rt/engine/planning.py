@@ -8,7 +8,7 @@ from kronos_rt.engine.session import Room
 from kronos_rt.engine.stages import Model, Stack
 
 _HISTORY_STEP = 64  # rooms come in steps, so that a session serves a history as it grows
-_HORIZON_STEP = 16  # kernel sets pad a cache to about this
+_HORIZON_STEP = 4  # kernel sets pad a cache to about this
 
 
 def _position_bytes(model: Model, *stacks: Stack) -> int:

@@ -44,7 +44,7 @@ def attention(k, rng, heads, size, lengths, paths, counts, fine=False):
     angles = np.outer(np.arange(history + sum(counts)), 10_000.0 ** -np.linspace(0, 1, size // 2))
     rotary = k.constant(np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32) * np.float32(size**-0.25))
     prefix = k.cache(series + 1, 1, heads, history, size)
-    own = k.cache(series + 1, paths + 1, heads, max(sum(counts), 1), size)
+    own = k.cache(series + 1, paths + 1, heads, max(sum(counts), 1), size, follows=True)
     slots, zero, shared = ints(k, np.arange(series, 0, -1)), ints(k, [0] * series), ints(k, lengths)
     past = k.constant(normal(rng, series, 1, history, width))
     news = [k.constant(normal(rng, series, paths, count, width)) for count in counts]

@@ -1,6 +1,7 @@
 import os
 import pickle
 import platform
+import re
 import subprocess
 import sys
 
@@ -69,6 +70,22 @@ def test_compiled_code_is_cached_on_disk(kernels):
     script = "from kronos_kernels.cpu.runner import compiled; print(sum(compiled().stats.cache_hits.values()))"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert (run.stdout, run.stderr) == ("1\n", "")
+
+
+def test_the_products_loops_stay_rolled():
+    from numba import boolean, float32, int64
+
+    from kronos_kernels.cpu.native import Pointer, native
+    from kronos_kernels.cpu.product import TILE, multiply
+
+    floats, fresh = Pointer(float32), native(multiply.py_func)
+    fresh.compile((floats, int64, int64, floats, int64, floats, int64, boolean, floats))
+    (code,) = fresh.inspect_llvm().values()
+    assert len(re.findall(r"call .*@llvm\.fmuladd", code)) == sum(2 * rows for rows in range(1, TILE + 1))
+
+
+def test_a_paths_cache_is_not_padded_to_a_panel(kernels):
+    assert kernels.cache(1, 1, 1, 10, 64, follows=True).entries.size == 12 * 2 * 64
 
 
 def test_large_activations_saturate(kernels):

@@ -45,6 +45,7 @@ class Store(NamedTuple):
     own: Floats
     own_paths: int
     own_capacity: int
+    own_follows: int
 
 
 class Attend(NamedTuple):
@@ -66,6 +67,7 @@ class Attend(NamedTuple):
     own: Floats
     own_paths: int
     own_capacity: int
+    own_follows: int
 
 
 @native
@@ -104,7 +106,7 @@ def store_heads(a: Store, task: int, work: Floats) -> None:
         else:
             key = a.projected + flat * 2 * width + head * a.size
             value = key + width
-        if a.shared[series]:
+        if a.own_follows:
             copy(entries + path * entry + at * a.size, key, a.size)
         else:
             keys = entries + path * entry + at // PANEL * a.size * PANEL + at % PANEL
@@ -186,10 +188,10 @@ def attend(a: Attend, task: int, work: Floats) -> None:
         end = own_at + round_up(most, PANEL)
         keys = a.own + (pair * a.own_paths + path) * entry
         line = scores + row * a.stride
-        if not shared:
+        if not a.own_follows:
             _score(q + row * size, run, size, keys, most, line, a.stride, size * PANEL)
         for i in range(run):
-            if shared:
+            if a.own_follows:
                 _score_rows(q + (row + i) * size, size, keys, visible + i, line + i * a.stride + own_at, entry)
             _hide(line + i * a.stride, shared, own_at)
             _hide(line + i * a.stride, own_at + visible + i, end)

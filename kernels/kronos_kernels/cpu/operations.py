@@ -36,6 +36,7 @@ class Cache(NamedTuple):
     paths: int
     capacity: int
     size: int
+    follows: bool
 
 
 def _even_block(rows: int, most: int) -> int:
@@ -48,8 +49,8 @@ def _by_heads(shape: tuple[int, ...], own: Cache, span: Span) -> tuple[tuple[Any
     series, paths, count = shape[:3]
     block = _even_block(paths * count, _QUERY_BLOCK)
     blocks = ceil_div(paths * count, block)
-    arguments = (*span, paths, count, own.heads, own.size, block, blocks, own.entries, own.paths, own.capacity)
-    return arguments, series * own.heads * blocks, block
+    arguments = (*span, paths, count, own.heads, own.size, block, blocks)
+    return (*arguments, own.entries, own.paths, own.capacity, own.follows), series * own.heads * blocks, block
 
 
 class CpuKernels(CpuMemory):
@@ -80,10 +81,20 @@ class CpuKernels(CpuMemory):
         bias = np.zeros(rows, np.float32) if bias is None else bias
         return Matrix(pack(weight), pack(bias), pack(steps), inputs, outputs, gated, bits)
 
-    def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Cache:
-        capacity = round_up(capacity, PANEL)
+    def cache(
+        self,
+        slots: int,
+        paths: int,
+        heads: int,
+        capacity: int,
+        size: int,
+        *,
+        exact: bool = False,
+        follows: bool = False,
+    ) -> Cache:
+        capacity = round_up(capacity, 4 if follows else PANEL)  # four keys of any size end on a cache line
         entries = self.zeros((slots, heads, paths, capacity * (size + round_up(size, PANEL))), np.float32)
-        return Cache(entries, heads, paths, capacity, size)
+        return Cache(entries, heads, paths, capacity, size, follows)
 
     def linear(
         self, x: np.ndarray, matrix: Matrix, *, norm: bool = False, residual: np.ndarray | None = None
@@ -133,7 +144,9 @@ class CpuKernels(CpuMemory):
     ) -> np.ndarray:
         out = self._empty((*(queries if ids is None else ids).shape[:3], own.heads * own.size))
         entries, capacity = (None, 0) if prefix is None else (prefix.entries, prefix.capacity)
-        stride = (capacity + own.capacity) | PANEL  # an odd number of panels spreads rows over the cache's sets
+        stride = (
+            capacity + round_up(own.capacity, PANEL)
+        ) | PANEL  # an odd number of panels spreads rows over the cache's sets
         rest, tasks, block = _by_heads(out.shape, own, span)
         work_floats = block * (stride + round_up(own.size, PANEL) + own.size + 1)
         self._call(Attend(queries, ids, out, entries, capacity, stride, *rest), tasks, work_floats)

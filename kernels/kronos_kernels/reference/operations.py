@@ -50,7 +50,17 @@ class ReferenceKernels(TorchMemory):
     ) -> Matrix:
         return Matrix(self.constant(weight), None if bias is None else self.constant(bias), gated)
 
-    def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Cache:
+    def cache(
+        self,
+        slots: int,
+        paths: int,
+        heads: int,
+        capacity: int,
+        size: int,
+        *,
+        exact: bool = False,
+        follows: bool = False,
+    ) -> Cache:
         return Cache(*(self.zeros((slots, heads, paths, capacity, size), np.float32) for _ in range(2)))
 
     def linear(self, x: Tensor, matrix: Matrix, *, norm: bool = False, residual: Tensor | None = None) -> Tensor:

@@ -48,7 +48,17 @@ class TritonKernels(TritonMemory):
             self.constant(weight), self.constant(np.zeros(len(weight), np.float32) if bias is None else bias), gated
         )
 
-    def cache(self, slots: int, paths: int, heads: int, capacity: int, size: int, *, exact: bool = False) -> Tensor:
+    def cache(
+        self,
+        slots: int,
+        paths: int,
+        heads: int,
+        capacity: int,
+        size: int,
+        *,
+        exact: bool = False,
+        follows: bool = False,
+    ) -> Tensor:
         return self.zeros(
             (slots, heads, paths, capacity, 2, size), np.float16 if self.half and not exact else np.float32
         )

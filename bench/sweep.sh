@@ -15,3 +15,7 @@ run compat 400/120/1 --interface compat
 run mini 400/24/10 2024/24/10 33/5/1 90/10/10/50 --shape mini --no-reference --seconds 3
 run base 400/24/10 211/13/3 --shape base --no-reference --seconds 3
 run demo 400/24/10 --model demo --no-reference --seconds 3
+for shape in mini small base; do
+  run "compat-$shape" 400/24/10 --interface compat --shape $shape --no-reference --seconds 3
+  run "stream-$shape" 400/1/10 211/5/32/7 --interface stream --shape $shape --no-reference --seconds 3
+done

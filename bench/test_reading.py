@@ -15,7 +15,8 @@ pytestmark = pytest.mark.benchmark(warmup=True, warmup_iterations=2, max_time=2)
 @pytest.fixture(scope="module")
 def large_csv(tmp_path_factory):
     """Five million one-minute bars."""
-    block = synthetic_bars(100_000, volatility=0.0005).round(4)
+    block = synthetic_bars(100_000, volatility=0.0005)
+    block = block.round(dict.fromkeys(block.select_dtypes("number"), 4))
     bars = pd.concat([block] * 50, ignore_index=True)
     bars["timestamp"] = pd.date_range("2015-01-01", periods=len(bars), freq="min", unit="s")
     path = tmp_path_factory.mktemp("reading") / "bars.csv"

@@ -20,11 +20,11 @@ def tail(times):
 
 
 @pytest.mark.benchmark(group="stream")
-@pytest.mark.parametrize(("horizon", "series", "rounds"), [(1, 1, 2000), (24, 1, 500), (1, 100, 30)])
-def test_update(benchmark, beside, small, capsys, horizon, series, rounds):
+@pytest.mark.parametrize(("horizon", "series"), [(1, 1), (24, 1), (1, 100)])
+def test_update(benchmark, beside, small, capsys, horizon, series):
     case = Case(400, horizon, 10, series, "stream")
     update, between = calls.stream_calls(small, case)
-    benchmark.pedantic(update, setup=between, rounds=rounds)
+    benchmark.pedantic(update, setup=between, rounds=2000)
     beside(case, reference=horizon == series == 1)
     with capsys.disabled():
         print(tail(benchmark.stats["data"]))

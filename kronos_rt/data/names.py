@@ -13,31 +13,33 @@ from kronos_rt.errors import DataError, OptionError
 # look-alikes (vwap, turnover_rate, open_interest, Volume MA) are nobody's.
 _NAMES = {
     "symbol": "symbol ticker tscode code stockcode 股票代码 证券代码 代码 代碼 合约代码 symbolcode "
-    "tradingsymbol sym secid instrument instrumentid orderbookid uniqueid itemid "
+    "tradingsymbol tckrsymb windcode sinfowindcode sym secid instrument instrumentid orderbookid uniqueid itemid "
     "pair asset stock security ric isin name 股票名称 名称",
     "timestamp": "opentime timeopen timestamp timestamps datetime starttime timeperiodstart tradetime unix unixtime "
     "unixtimestamp epoch ts tsevent windowstart localtime gmttime utctime timestamputc datetimeutc candledatetimeutc "
-    "日期时间 交易时间 date tradedate tradingdate tradingday dtyyyymmdd day 日期 交易日期 交易日 日付 날짜 일자 datum "
-    "fecha data дата ds dt begin start time 时间 時間 t closetime endtime",
+    "日期时间 交易时间 date tradedate tradingdate tradingday tradedt traddt dtyyyymmdd day 日期 交易日期 交易日 "
+    "日付 날짜 일자 datum fecha data дата ds dt begin start time 时间 時間 t closetime endtime",
     "time": "time 时间 時間 時刻 timeofday hour uhrzeit zeit hora heure время",
     "open": "open openprice priceopen openingprice opening opn pxopen 开盘 开盘价 開盤 開盤價 今开 始値 시가 eröffnung "
-    "eröffnungskurs erster apertura abertura ouverture ouv otwarcie o",
+    "opnpric eröffnungskurs erster apertura abertura ouverture ouv otwarcie o",
     "high": "high highprice pricehigh highest highestprice pxhigh max 最高 最高价 最高價 高値 고가 hoch höchstkurs "
-    "máximo máxima plushaut najwyzszy hi h",
+    "hghpric máximo máxima plushaut najwyzszy hi h",
     "low": "low lowprice pricelow lowest lowestprice pxlow min 最低 最低价 最低價 安値 저가 tief tiefstkurs "
-    "mínimo mínima plusbas najnizszy lo l",
+    "lwpric mínimo mínima plusbas najnizszy lo l",
     "close": "close closeprice priceclose closingprice closing closelast 收盘 收盘价 收盤 收盤價 終値 종가 schluss "
-    "schlusskurs cierre fechamento clôture zamkniecie c last lastprice pxlast latest 最新价 zuletzt último dernier "
-    "tradeprice price ltp settle",
+    "clspric schlusskurs cierre fechamento clôture zamkniecie c last lastprice pxlast latest 最新价 zuletzt "
+    "último dernier tradeprice price ltp settle",
     "volume": "volume vol basevolume volumebase baseassetvolume volumefrom volumetraded tradedvolume tradevolume "
     "totalvolume realvolume pxvolume sharestraded totaltradedquantity tottrdqty noofshares candleacctradevolume 成交量 "
-    "成交股数 成交股數 出来高 거래량 volumen wolumen quantity qty v tickvolume tickvol",
+    "ttltradgvol 成交股数 成交股數 出来高 거래량 volumen wolumen quantity qty v tickvolume tickvol",
     "amount": "amount amt quotevolume quoteassetvolume quotevol volumequote volccyquote volumeto tradedvalue tottrdval "
     "dollarvolume candleacctradeprice money 成交额 成交金额 成交額 成交金額 売買代金 "
-    "거래대금 totalturnover turnover value",
-    "adj_close": "adjclose adjustedclose closeadj closeadjusted adjcloseprice adjusted 复权收盘价",
+    "거래대금 ttltrfval sdqamount turnovervalue totalturnover turnover value",
+    "adj_close": "adjclose adjustedclose closeadj closeadjusted adjcloseprice adjusted 复权收盘价 "
+    "adjustmentclose sdqadjclose 調整後終値",
     "adj_factor": "adjfactor 复权因子",
-    "pre_close": "preclose prevclose previousclose precloseprice prevcloseprice 昨收 昨收价 前收盘 前收盘价 前收",
+    "pre_close": "preclose prevclose previousclose precloseprice prevcloseprice 昨收 昨收价 前收盘 前收盘价 前收 "
+    "prvsclsgpric sdqpreclose",
 }
 _RANKS = {role: {name: rank for rank, name in enumerate(names.split())} for role, names in _NAMES.items()}
 ROLES = tuple(_NAMES)

@@ -60,6 +60,16 @@ TEXT = {
         "AAPL.US,苹果,{t.year}年{t.month}月{t.day}日,{o},{h},{l},{c},{v},{a},0.3",
         "symbol amount",
     ),
+    "wind_database": (
+        "S_INFO_WINDCODE,TRADE_DT,S_DQ_OPEN,S_DQ_HIGH,S_DQ_LOW,S_DQ_CLOSE,S_DQ_VOLUME,S_DQ_AMOUNT",
+        "AAPL.US,{t:%Y%m%d},{o},{h},{l},{c},{v},{a}",
+        "symbol amount",
+    ),
+    "nse_bhavcopy": (
+        "TradDt,BizDt,ISIN,TckrSymb,OpnPric,HghPric,LwPric,ClsPric,LastPric,TtlTradgVol,TtlTrfVal",
+        "{t:%F},{t:%F},US0378331005,AAPL.US,{o},{h},{l},{c},{o},{v},{a}",
+        "symbol amount",
+    ),
     "turnover_rate": ("date,open,high,low,close,volume,turnover", "{t:%F},{o},{h},{l},{c},{v},{rate}", ""),
     "bybit": (
         "startTime,openPrice,highPrice,lowPrice,closePrice,volume,turnover",
@@ -233,6 +243,14 @@ def test_text_layouts(vendor, tmp_path):
     footer = ['"Downloaded from example.com as of 03-01-2024 04:15pm CST"'] * ("footer" in traits)
     (tmp_path / "bars.csv").write_text("\n".join([header] * bool(header) + lines + footer) + "\n", encoding="utf-8")
     check(tmp_path / "bars.csv", bars, traits)
+
+
+@pytest.mark.parametrize(
+    "name, role", [("調整後終値", "adj_close"), ("AdjustmentClose", "adj_close"), ("PrvsClsgPric", "pre_close")]
+)
+def test_other_names_for_what_adjusts_a_split(name, role):
+    bars = known_bars(20)
+    assert read_bars(bars.assign(**{name: bars["close"] / 2}))[role].equals(bars["close"] / 2)
 
 
 @pytest.mark.parametrize("vendor", JSON)

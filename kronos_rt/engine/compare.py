@@ -10,7 +10,7 @@ import numpy as np
 from kronos_kernels.api import CALENDAR_SIZES
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling, Window
-from kronos_rt.engine.stages import BAR_WIDTH
+from kronos_rt.model.config import BAR_WIDTH
 
 
 class Figures(NamedTuple):

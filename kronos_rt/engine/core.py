@@ -14,8 +14,9 @@ from kronos_rt.engine import planning, rollout
 from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.programs import MemoryShortage
 from kronos_rt.engine.session import Room, Session
-from kronos_rt.engine.stages import BAR_WIDTH, Stages
+from kronos_rt.engine.stages import Stages
 from kronos_rt.errors import DataError, OptionError
+from kronos_rt.model.config import BAR_WIDTH
 
 MAX_LOOKBACK = 65_536  # the encoder attends over the whole history, at a cost that grows with its square
 _IDLE_SESSIONS = 4

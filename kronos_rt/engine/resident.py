@@ -13,7 +13,7 @@ from kronos_rt.engine import planning, rollout
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.session import Room, Session
-from kronos_rt.engine.stages import BAR_WIDTH
+from kronos_rt.model.config import BAR_WIDTH
 
 _NOTHING = np.empty((0, BAR_WIDTH + 5), np.float32)
 

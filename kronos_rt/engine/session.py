@@ -13,7 +13,8 @@ from kronos_rt.engine import buckets
 from kronos_rt.engine.buckets import Ladder, padded
 from kronos_rt.engine.job import Sampling
 from kronos_rt.engine.programs import Programs, shortages
-from kronos_rt.engine.stages import BAR_WIDTH, Stack, Stages, State
+from kronos_rt.engine.stages import Stack, Stages, State
+from kronos_rt.model.config import BAR_WIDTH
 
 
 class Room(NamedTuple):

@@ -7,7 +7,6 @@ from kronos_kernels.api import Array, Cache, Memory, Span
 from kronos_rt.model.config import FINE_HEADS, PredictorConfig, TokenizerConfig
 
 Stack = Literal["encoder", "predictor", "decoder"]
-BAR_WIDTH = 6
 
 
 @dataclass(frozen=True)

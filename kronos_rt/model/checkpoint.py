@@ -11,13 +11,12 @@ import numpy as np
 from kronos_rt.errors import ModelError, OptionError
 from kronos_rt.files import atomic, user_path
 from kronos_rt.model import sources, storage
-from kronos_rt.model.config import SIZES, Config, PredictorConfig, Size, TokenizerConfig, named_size
+from kronos_rt.model.config import BAR_WIDTH, SIZES, Config, PredictorConfig, Size, TokenizerConfig, named_size
 from kronos_rt.model.sources import MANIFEST, TOKENIZER, Source
 from kronos_rt.model.storage import Tensors
 
 FORMAT_VERSION = 1
 MAX_CONTEXT = 65_536
-BAR_COLUMNS = 6
 
 
 @dataclass(eq=False)
@@ -42,9 +41,9 @@ def check_pair(name: str, predictor: PredictorConfig, tokenizer: TokenizerConfig
             f"The tokenizer makes tokens of {tokenizer.s1_bits} + {tokenizer.s2_bits} bits, but {name} reads "
             f"{predictor.s1_bits} + {predictor.s2_bits}. Use the tokenizer that it was trained with."
         )
-    if tokenizer.d_in != BAR_COLUMNS:
+    if tokenizer.d_in != BAR_WIDTH:
         raise ModelError(
-            f"The tokenizer of {name} reads {tokenizer.d_in} columns, but a bar has {BAR_COLUMNS}. "
+            f"The tokenizer of {name} reads {tokenizer.d_in} columns, but a bar has {BAR_WIDTH}. "
             "Use one trained on open, high, low, close, volume and amount."
         )
 

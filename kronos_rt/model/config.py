@@ -10,6 +10,7 @@ from kronos_rt.errors import ModelError
 Shapes = dict[str, tuple[int, ...]]
 
 CALENDAR = dict(zip(("minute", "hour", "weekday", "day", "month"), CALENDAR_SIZES, strict=True))  # table rows
+BAR_WIDTH = 6  # open, high, low, close, volume, amount
 FINE_HEADS = 4  # the fine head's attention has this many heads at every size
 ROPE_BASE = 10_000
 MAX_BITS = 16  # a subtoken's; each bit doubles the embedding and the head

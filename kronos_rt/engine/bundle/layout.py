@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kronos_kernels.api import CALENDAR_SIZES
-from kronos_rt.engine.stages import BAR_WIDTH, Model, Stack
+from kronos_rt.engine.stages import Model, Stack
+from kronos_rt.model.config import BAR_WIDTH
 
 OPSET = 24  # the first with TensorScatter
 WEIGHTS = "weights.bin"

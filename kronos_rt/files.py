@@ -15,11 +15,16 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on a name such as ~$bars.xlsx)
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Say now what would stop `atomic` when the work is done."""
+def _replaceable(path: str | os.PathLike[str]) -> Path:
     target = user_path(path).resolve()
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OptionError(f"can't write {path}: it is a device or a pipe, which a new file would replace")
+    return target
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Say now what would stop `atomic` when the work is done."""
+    target = _replaceable(path)
     folder = next((parent for parent in target.parents if parent.exists()), target)
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise OptionError(f"can't write {path}: {folder} is not a folder that can be written to")
@@ -28,8 +33,7 @@ def check_writable(path: str | os.PathLike[str]) -> None:
 @contextmanager
 def atomic(target: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path with the target's name to write a file or a folder at; it becomes the target on success."""
-    check_writable(target)
-    target = user_path(target).resolve()
+    target = _replaceable(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as staging:
         new, old = Path(staging) / target.name, Path(staging) / f"{target.name}.old"

@@ -18,21 +18,18 @@ from tests.oracle import reference_modules
 TOKENS = 1024
 
 
-def our_losses(checkpoint, bars, stamps):
+def our_losses(checkpoint, bars, stamps, mixed=False):
     predictor = Kronos.from_arrays(checkpoint.predictor_config, checkpoint.predictor)
     tokenizer = KronosTokenizer.from_arrays(checkpoint.tokenizer_config, checkpoint.tokenizer)
-    encode = torch.no_grad(tokenizer.encode)
+    encode, loss = torch.no_grad(tokenizer.encode), torch.autocast("cpu", torch.bfloat16, enabled=mixed)(predictor.loss)
     return {
         "tokenizer": (tokenizer, lambda: tokenizer.loss(bars).total),
-        "predictor": (predictor, lambda: predictor.loss(*encode(bars, half=True), stamps).total),
+        "predictor": (predictor, lambda: loss(*encode(bars, half=True), stamps).total),
     }
 
 
-def our_mixed_losses(checkpoint, bars, stamps):
-    predictor = Kronos.from_arrays(checkpoint.predictor_config, checkpoint.predictor)
-    encode = torch.no_grad(KronosTokenizer.from_arrays(checkpoint.tokenizer_config, checkpoint.tokenizer).encode)
-    loss = torch.autocast("cpu", torch.bfloat16)(predictor.loss)
-    return {"predictor": (predictor, lambda: loss(*encode(bars, half=True), stamps).total)}
+def our_mixed_losses(*inputs):
+    return our_losses(*inputs, mixed=True)
 
 
 def reference_losses(checkpoint, bars, stamps):

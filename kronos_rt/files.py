@@ -22,12 +22,13 @@ def _replaceable(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Say now what would stop `atomic` when the work is done."""
+def check_writable(path: str | os.PathLike[str]) -> Path:
+    """Say now what would stop `atomic` when the work is done. Returns the path that it would write."""
     target = _replaceable(path)
     folder = next((parent for parent in target.parents if parent.exists()), target)
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise OptionError(f"can't write {path}: {folder} is not a folder that can be written to")
+    return target
 
 
 @contextmanager

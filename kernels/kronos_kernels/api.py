@@ -103,7 +103,10 @@ class Kernels(Memory, Protocol):
         exact: bool = False,
         follows: bool = False,
     ) -> Cache:
-        """Room for keys and values. No call may write past `capacity`. One that `follows` a prefix is never one."""
+        """Room for keys and values. No call may write past `capacity`.
+
+        `follows`: it holds what comes after a shared prefix, and can't serve as a prefix itself.
+        """
 
     def linear(self, x: Array, matrix: Matrix, *, norm: bool = False, residual: Array | None = None) -> Array:
         """residual + matrix(x), after RMSNorm without a gain if `norm`."""

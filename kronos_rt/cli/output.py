@@ -55,8 +55,7 @@ def check_outputs(
         check_picture(name)
     taken = {user_path(name).resolve(): "an input" for name in inputs if name}
     for name in tables + pictures:
-        check_writable(name)
-        path = user_path(name).resolve()
+        path = check_writable(name)
         if path.is_dir() or path in taken:
             raise OptionError(f"can't write {name}: it is {taken.get(path, 'a folder')}")
         taken[path] = "another output too"

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -50,7 +51,7 @@ def _joined(parts: list[Series]) -> Series:
     first, written = parts[0], np.concatenate([part.instants for part in parts])
     instants, kept, twins = np.unique(written, return_index=True, return_inverse=True)
 
-    def join(columns: list[Any]) -> np.ndarray | None:
+    def join(columns: Sequence[Any]) -> np.ndarray | None:
         if len(lacking := {column is None for column in columns}) > 1:
             raise DataError(f"only some files of {first.symbol} have adj_close or pre_close: give it in all or none")
         if True in lacking:
@@ -61,7 +62,7 @@ def _joined(parts: list[Series]) -> Series:
             raise DataError(f"two files hold different bars of {first.symbol} at {when}: keep the right one")
         return values[kept]
 
-    columns = np.array([join(list(same)) for same in zip(*(part.columns for part in parts), strict=True)])
+    columns = np.array([join(pieces) for pieces in zip(*(part.columns for part in parts), strict=True)])
     extras = join([part.adj_close for part in parts]), join([part.pre_close for part in parts])
     return Series(first.symbol, instants, columns, first.zone, *extras)
 

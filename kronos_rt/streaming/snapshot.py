@@ -64,8 +64,7 @@ def write(path: str | os.PathLike[str], model: Model, snapshot: Snapshot) -> Non
 
 def check_target(path: str | os.PathLike[str]) -> None:
     """Only a snapshot, even a damaged one, or an empty file may be saved over."""
-    check_writable(path)
-    target = user_path(path)
+    target = check_writable(path)
     if target.is_file():
         with target.open("rb") as file:
             head = file.read(256)

@@ -92,7 +92,7 @@ class CpuKernels(CpuMemory):
         exact: bool = False,
         follows: bool = False,
     ) -> Cache:
-        capacity = round_up(capacity, 4 if follows else PANEL)  # four keys of any size end on a cache line
+        capacity = round_up(capacity, 4 if follows else PANEL)  # four keys of 52 or 64 end on a cache line
         entries = self.zeros((slots, heads, paths, capacity * (size + round_up(size, PANEL))), np.float32)
         return Cache(entries, heads, paths, capacity, size, follows)
 
@@ -144,9 +144,8 @@ class CpuKernels(CpuMemory):
     ) -> np.ndarray:
         out = self._empty((*(queries if ids is None else ids).shape[:3], own.heads * own.size))
         entries, capacity = (None, 0) if prefix is None else (prefix.entries, prefix.capacity)
-        stride = (
-            capacity + round_up(own.capacity, PANEL)
-        ) | PANEL  # an odd number of panels spreads rows over the cache's sets
+        # An odd number of panels spreads rows over the cache's sets.
+        stride = (capacity + round_up(own.capacity, PANEL)) | PANEL
         rest, tasks, block = _by_heads(out.shape, own, span)
         work_floats = block * (stride + round_up(own.size, PANEL) + own.size + 1)
         self._call(Attend(queries, ids, out, entries, capacity, stride, *rest), tasks, work_floats)

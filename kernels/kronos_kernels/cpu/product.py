@@ -28,7 +28,7 @@ from kronos_kernels.cpu.vector import (
 
 PANEL = 2 * LANES
 TILE = 10 if REGISTERS == 32 else 6  # rows: two sums each, and three or four registers for the operands
-_LEAD_BYTES = 16 << 10  # one tile reads a panel once, so it fetches just ahead of itself: less is cold, or unused
+_LEAD_BYTES = 16 << 10
 
 
 def _pairs(bits: int) -> ir.VectorType:
@@ -122,7 +122,8 @@ def _product(bits: int) -> Callable[..., None]:
     ) -> None:
         """out[rows, PANEL] = a[rows, depth] panel, added to what `out` holds if `resume` (float32 only).
 
-        Meanwhile the panel at `ahead` is fetched at an even pace, so that memory and arithmetic overlap.
+        Meanwhile the panel at `ahead` is fetched at an even pace, so that memory and arithmetic overlap. A single
+        tile reads its panel only once, so it fetches _LEAD_BYTES ahead of itself instead: less is then cold or unused.
         """
         tiles = ceil_div(rows, TILE)
         pace = ceil_div(row_bytes, tiles)  # bytes fetched at each depth

@@ -1,8 +1,8 @@
 import pytest
 
 import kronos_rt
+from kronos_rt.benchmark import floor, suite, timing
 from kronos_rt.model.checkpoint import random_checkpoint, save_checkpoint
-from kronos_rt.research.speed import floor, suite, timing
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from kronos_rt.files import atomic
+from kronos_rt.io.files import atomic
 
 ROOT = Path(__file__).resolve().parent.parent
 JOBS = ("triton", "triton-float16", "stream", "reference", "torch", "torch-compiled", "kernels")

@@ -28,8 +28,8 @@ from kronos_rt.engine import rollout
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
 from kronos_rt.engine.job import Sampling
-from kronos_rt.engine.session import Room, Session
-from kronos_rt.files import atomic
+from kronos_rt.engine.session import Capacity, Session
+from kronos_rt.io.files import atomic
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.engine.windows import uniforms, window
 from tests.gpu.device import DEVICE, REHEARSAL, TOY
@@ -99,7 +99,7 @@ def forecasts(engine: Engine, label: str = "") -> Iterator[Timed]:
     yield Timed(f"{label}on the device", partial(forecast, Sampling()), stream)
 
     # A step halfway through a rollout, in the room that the forecast had, so that nothing compiles anew.
-    session = Session(engine.stages, Room(1, PATHS, LOOKBACK + -LOOKBACK % 64, HORIZON))
+    session = Session(engine.stages, Capacity(1, PATHS, LOOKBACK + -LOOKBACK % 64, HORIZON))
     slots, lengths, numbers = np.zeros(1, int), np.array([LOOKBACK]), uniforms(1, PATHS, HORIZON)
     engine._run(session, [history], numbers, PATHS, Sampling(), None)
     rollout.prefill_window(session, slots, lengths, [history.stamps])

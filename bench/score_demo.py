@@ -24,17 +24,17 @@ def score_file(runtime, file, since, windows, lookback, rng):
     """A row for each of up to `windows` random windows whose 12 bars don't overlap and lie at or after `since`."""
     bars = kronos_rt.read_bars(file)
     series = [rows for _, rows in bars.groupby("symbol")] if "symbol" in bars else [bars]
-    origins = []
+    inputs = []
     for rows in series:
         first = max(int((rows["timestamp"].dt.tz_localize(None) < since).sum()), min(len(rows) // 2, 500), 64)
-        origins += [(rows, start) for start in range(first, len(rows) - HORIZON + 1, HORIZON)]
-    for seed, index in enumerate(rng.permutation(len(origins))[:windows]):
-        rows, start = origins[index]
+        inputs += [(rows, start) for start in range(first, len(rows) - HORIZON + 1, HORIZON)]
+    for seed, index in enumerate(rng.permutation(len(inputs))[:windows]):
+        rows, start = inputs[index]
         try:
             forecast = runtime.forecast(rows.iloc[max(start - 2000, 0) : start], HORIZON, lookback=lookback, seed=seed)
         except kronos_rt.DataError:  # too few bars since a split
             continue
-        actual, closes = rows["close"].to_numpy()[start : start + HORIZON], forecast.origins[0].history.values[:, CLOSE]
+        actual, closes = rows["close"].to_numpy()[start : start + HORIZON], forecast.inputs[0].history.values[:, CLOSE]
         paths, walks = forecast.paths[0, :, :, CLOSE].T, random_walk(closes, HORIZON, WALKS, rng)
         unit = np.diff(closes).std()
         ours, theirs, inside = crps(paths, actual) / unit, crps(walks, actual) / unit, covered(paths, actual)

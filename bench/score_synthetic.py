@@ -21,7 +21,7 @@ import torch
 import kronos_rt
 from kronos_rt.data.cleaning import stretches
 from kronos_rt.data.series import CLOSE, COLUMNS
-from kronos_rt.data.table import timestamps
+from kronos_rt.io.readers.table import timestamps
 from kronos_rt.research import metrics, simulate
 from kronos_rt.research.market import parse_time, read_universe
 

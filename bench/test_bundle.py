@@ -8,10 +8,10 @@ import pytest
 
 import kronos_rt
 from kronos_export import export
-from kronos_rt.engine.backends import default_threads
-from kronos_rt.engine.bundle.ort import open_session
-from kronos_rt.research.speed import calls
-from kronos_rt.research.speed.case import Case
+from kronos_rt.backends.bundle.ort import open_session
+from kronos_rt.backends.opening import default_threads
+from kronos_rt.benchmark import calls
+from kronos_rt.benchmark.case import Case
 
 pytest.importorskip("onnx")
 

@@ -7,8 +7,8 @@ import pytest
 
 import kronos_rt
 from kronos_rt import compat
-from kronos_rt.research.speed import calls
-from kronos_rt.research.speed.case import Case
+from kronos_rt.benchmark import calls
+from kronos_rt.benchmark.case import Case
 
 HEADLINE = Case(400, 24, 10)
 

@@ -4,7 +4,7 @@ import pytest
 
 from kronos_kernels.cpu import CpuKernels
 from kronos_kernels.reference import ReferenceKernels
-from kronos_rt.engine.backends import default_threads
+from kronos_rt.backends.opening import default_threads
 from tests.kernels.cases import BENCHMARKS, recorded
 
 

@@ -44,6 +44,6 @@ def test_frame_to_forecast(benchmark, rt, rows):
 
 @pytest.mark.benchmark(group="demo model, one series, 90/10/10")
 def test_engine_alone(benchmark, rt):
-    (origin,) = rt.forecast(synthetic_bars(100), 10, lookback=90).origins
+    (origin,) = rt.forecast(synthetic_bars(100), 10, lookback=90).inputs
     rollout = benchmark(rt.engine.forecast, [origin.window()], draw_uniforms(0, 0, 0, 10, 10)[None], Sampling())
     assert rollout.bars.shape == (1, 10, 10, 6)

@@ -9,8 +9,8 @@ import pandas as pd
 import pytest
 
 import kronos_rt
-from kronos_rt.research.speed import calls, timing
-from kronos_rt.research.speed.case import Case
+from kronos_rt.benchmark import calls, timing
+from kronos_rt.benchmark.case import Case
 
 
 def tail(times):

@@ -13,10 +13,10 @@ import pandas as pd
 import pytest
 
 import kronos_rt
-from kronos_rt.research.speed.case import Case
-from kronos_rt.research.speed.floor import floor
-from kronos_rt.research.speed.suite import time_reference
-from kronos_rt.research.speed.timing import ceilings_of
+from kronos_rt.benchmark.case import Case
+from kronos_rt.benchmark.floor import floor
+from kronos_rt.benchmark.suite import time_reference
+from kronos_rt.benchmark.timing import ceilings_of
 from tests.oracle import synthetic_bars
 
 LOOKBACK, HORIZON, PATHS = 90, 10, 10

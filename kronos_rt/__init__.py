@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from kronos_rt.errors import BackendError, DataError, KronosError, ModelError, OptionError
 
 if TYPE_CHECKING:
-    from kronos_rt.data.reading import read_bars
-    from kronos_rt.forecast import Forecast
+    from kronos_rt.forecast.result import Forecast
+    from kronos_rt.io.readers.reading import read_bars
     from kronos_rt.runtime import Runtime, load
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 # Each loads on first use, so that `kronos-rt --help` waits for neither NumPy nor pandas.
-_MODULES = {"Forecast": "forecast", "Runtime": "runtime", "load": "runtime", "read_bars": "data.reading"}
+_MODULES = {"Forecast": "forecast.result", "Runtime": "runtime", "load": "runtime", "read_bars": "io.readers.reading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,16 +12,16 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
+from kronos_rt.backends.modules import engine_for
 from kronos_rt.data.clock import calendar_fields
 from kronos_rt.data.series import COLUMNS, PRICES
 from kronos_rt.engine.job import Window, draw_uniforms
-from kronos_rt.engine.modules import engine_for
 from kronos_rt.errors import BackendError, DataError, OptionError
-from kronos_rt.forecast import DEMO_NOTE
+from kronos_rt.forecast.settings import MAX_SAMPLES, Settings, checked_sampling, whole_number
 from kronos_rt.model.config import CALENDAR
+from kronos_rt.model.label import ModelLabel
 from kronos_rt.model.predictor import Kronos
 from kronos_rt.model.tokenizer import KronosTokenizer
-from kronos_rt.options import MAX_SAMPLES, Settings, checked_sampling, whole_number
 
 __all__ = ["Kronos", "KronosPredictor", "KronosTokenizer", "auto_regressive_inference", "calc_time_stamps"]
 
@@ -48,8 +48,8 @@ def _mean_paths(tokenizer: Any, model: Any, context: int, windows: Sequence[Wind
     sampling = checked_sampling(draw.T, max(draw.top_k or 0, 0), top_p)
     Settings(horizon, paths, context, sampling).check_size(len(windows))
     engine = engine_for(model, tokenizer, context)
-    if engine.is_demo:
-        logging.getLogger("kronos_rt").warning("this is a %s", DEMO_NOTE)
+    for note in engine.label.notes:
+        logging.getLogger("kronos_rt").warning("%s", note)
     seed = int(torch.randint(2**62, (), device="cpu"))
     uniforms = np.stack([draw_uniforms(seed, series, 0, paths, horizon) for series in range(len(windows))])
     with tqdm(total=uniforms.size // 2, unit="bar", disable=not draw.verbose) as bar:
@@ -209,6 +209,6 @@ class KronosPredictor:
             pd.DataFrame(bars[-draw.pred_len :] * scale + mean, future, list(COLUMNS))
             for bars, (mean, scale, future) in zip(decoded, scales, strict=True)
         ]
-        for frame in frames if getattr(self.model, "is_demo", False) else ():
-            frame.attrs["note"] = DEMO_NOTE
+        for frame in frames:
+            frame.attrs.update(ModelLabel("the model", getattr(self.model, "is_demo", False)).fields)
         return frames

@@ -1,25 +1,25 @@
 """A loaded model, and what it can be asked."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from kronos_rt.calibration import checked_correction
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.data.clock import bar_size
-from kronos_rt.data.reading import read_table
 from kronos_rt.data.series import MIN_BARS
-from kronos_rt.engine.backends import open_engine
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast import Forecast
+from kronos_rt.forecast.calibration import checked_correction
+from kronos_rt.forecast.inputs import make_input, sample_paths
+from kronos_rt.forecast.result import Forecast
+from kronos_rt.forecast.settings import SamplingOptions, resolve_settings, whole_number
+from kronos_rt.forecast.universe import plan, read_future, require_some, select
+from kronos_rt.io.progress import progress_bar
+from kronos_rt.io.readers.reading import read_table
 from kronos_rt.model.checkpoint import Checkpoint
 from kronos_rt.model.sources import Source
-from kronos_rt.options import settle, whole_number
-from kronos_rt.origin import make_origin, sample_paths
-from kronos_rt.progress import progress_bar
-from kronos_rt.stream import FREE_POSITIONS, Stream
-from kronos_rt.universe import plan, read_future, require_some, select
+from kronos_rt.stream.stream import FREE_POSITIONS, Stream
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,36 +61,23 @@ class Runtime:
     def __init__(self, engine: Engine, loaded_with: dict[str, Any] | None = None) -> None:
         self.engine = engine
         self.loaded_with = loaded_with or {}  # so that a cluster's workers can load the same
-        self.name, self.context, self.backend, self.is_demo = (
-            engine.name,
-            engine.context,
-            engine.backend,
-            engine.is_demo,
-        )
+        self.name, self.label, self.context, self.backend = engine.name, engine.label, engine.context, engine.backend
 
     def __repr__(self) -> str:
-        kind = "a demonstration model, " * self.is_demo
-        return f"<Runtime of {self.name}: {kind}context {self.context}, backend {self.backend}>"
+        return f"<Runtime of {self.label.title}: context {self.context}, backend {self.backend}>"
 
     def forecast(
         self,
         bars: Any,
         horizon: int | None = None,
         *,
-        samples: int | None = None,
-        lookback: int | None = None,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        top_k: int | None = None,
-        preset: str | None = None,
-        seed: int = 0,
         future: Any = None,
         calendar: str | None = None,
         as_of: Any = None,
         calibration: Any = None,
         clean: bool = True,
-        raw: bool = False,
         progress: bool = True,
+        **options: Unpack[SamplingOptions],
     ) -> Forecast:
         """Sample the next bars of one symbol or many.
 
@@ -113,31 +100,22 @@ class Runtime:
             progress: show a bar on a terminal once the work has taken a second.
         """
         times = None if future is None else read_future(future)
-        settings = settle(
-            self.engine,
-            horizon=len(times.instants) if times and horizon is None else horizon,
-            samples=samples,
-            lookback=lookback,
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
-            preset=preset,
-            seed=seed,
-            raw=raw,
+        settings = resolve_settings(
+            self.engine, len(times.instants) if times and horizon is None else horizon, **options
         )
         if times and len(times.instants) != settings.horizon:
             raise OptionError(f"future has {len(times.instants)} timestamps, but horizon is {settings.horizon}")
         table = read_table(bars)
         settings.check_size(len(table.bounds) - 1)
-        origins, left_out = plan(select(table, settings.lookback, as_of, clean), settings.horizon, times, calendar)
-        require_some(len(origins), left_out)
-        sizes = () if calibration is None else {bar_size(origin.history.instants) for origin in origins}
+        inputs, left_out = plan(select(table, settings.lookback, as_of, clean), settings.horizon, times, calendar)
+        require_some(len(inputs), left_out)
+        sizes = () if calibration is None else {bar_size(origin.history.instants) for origin in inputs}
         correction = checked_correction(calibration, self.engine, settings, *sizes)
-        with progress_bar(len(origins) * settings.samples * settings.horizon, "Forecasting", progress) as advance:
-            paths = sample_paths(self.engine, origins, settings, advance)
+        with progress_bar(len(inputs) * settings.samples * settings.horizon, "Forecasting", progress) as advance:
+            paths = sample_paths(self.engine, inputs, settings, advance)
         if left_out:
-            log.warning("left out %d of %d symbols", len(left_out), len(left_out) + len(origins))
-        return Forecast(paths, origins, self.name, self.is_demo, settings, left_out, table.dropped, correction)
+            log.warning("left out %d of %d symbols", len(left_out), len(left_out) + len(inputs))
+        return Forecast(paths, inputs, self.label, settings, left_out, table.dropped, correction)
 
     def walk_forward(
         self,
@@ -179,42 +157,26 @@ class Runtime:
         if left_out:
             raise DataError(str(left_out[0]))
         nothing = np.empty(0, np.int64)
-        return self.engine.embed([make_origin(series, history, nothing).window() for series, history in usable])
+        return self.engine.embed([make_input(series, history, nothing).window() for series, history in usable])
 
     def stream(
         self,
         bars: Any,
         horizon: int = 1,
         *,
-        samples: int | None = None,
-        lookback: int | None = None,
-        temperature: float | None = None,
-        top_p: float | None = None,
-        top_k: int | None = None,
-        preset: str | None = None,
-        seed: int = 0,
         calendar: str | None = None,
         calibration: Any = None,
         clean: bool = True,
-        raw: bool = False,
+        **options: Unpack[SamplingOptions],
     ) -> Stream:
         """Follow one symbol or many bar by bar, from this history on. The options are those of `forecast`.
 
         By default the lookback leaves 64 bars of the context free, for the window to grow into.
         """
         horizon = whole_number("horizon", horizon, 1, self.context - MIN_BARS, " (the context, less some history)")
-        settings = settle(
-            self.engine,
-            horizon=horizon,
-            samples=samples,
-            lookback=max(self.context - horizon - FREE_POSITIONS, MIN_BARS) if lookback is None else lookback,
-            temperature=temperature,
-            top_p=top_p,
-            top_k=top_k,
-            preset=preset,
-            seed=seed,
-            raw=raw,
-        )
+        if options.get("lookback") is None:
+            options["lookback"] = max(self.context - horizon - FREE_POSITIONS, MIN_BARS)
+        settings = resolve_settings(self.engine, horizon, **options)
         return Stream.open(self.engine, bars, settings, bool(clean), calendar, calibration)
 
     def restore(self, path: Source) -> Stream:
@@ -225,7 +187,7 @@ class Runtime:
         self, *, series: int = 1, lookback: int | None = None, horizon: int | None = None, samples: int | None = None
     ) -> None:
         """Compile and allocate for forecasts of this size now, so that the first real one is as fast as the rest."""
-        settings = settle(self.engine, horizon=horizon, samples=samples, lookback=lookback)
+        settings = resolve_settings(self.engine, horizon=horizon, samples=samples, lookback=lookback)
         series = whole_number("series", series, 1)
         settings.check_size(series)
         self.engine.warmup(series=series, lookback=settings.lookback, horizon=settings.horizon, paths=settings.samples)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import kronos_rt
 from kronos_rt.model.checkpoint import random_checkpoint, save_checkpoint
 from tests.oracle import TINY
 
@@ -28,3 +29,9 @@ def test_data():
     if not folder:
         pytest.skip("KRONOS_RT_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def rt(tiny_folder):
+    """A runtime of `tiny` on one thread."""
+    return kronos_rt.load(tiny_folder, threads=1)

@@ -5,19 +5,19 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from kronos_export.origin import bundle_folder, checkpoint_of, locate
+from kronos_export.provenance import bundle_folder, checkpoint_of, locate
 from kronos_export.verification import Report, check_bundle
-from kronos_rt.engine.backends import BUNDLE_MANIFEST, default_threads
-from kronos_rt.engine.bundle import cuda, open_bundle
-from kronos_rt.engine.bundle.layout import ENGINES, PRECISIONS
-from kronos_rt.engine.bundle.manifest import FILES, KIND, Limits, Manifest, describe, write_manifest
-from kronos_rt.engine.bundle.ort import import_onnxruntime
-from kronos_rt.engine.bundle.trt_builder import ENGINE_FILES, Library, build_engines
+from kronos_rt.backends.bundle import cuda, open_bundle
+from kronos_rt.backends.bundle.layout import ENGINES, PRECISIONS
+from kronos_rt.backends.bundle.manifest import FILES, KIND, Limits, Manifest, describe, write_manifest
+from kronos_rt.backends.bundle.ort import import_onnxruntime
+from kronos_rt.backends.bundle.trt_builder import ENGINE_FILES, Library, build_engines
+from kronos_rt.backends.opening import BUNDLE_MANIFEST, default_threads
 from kronos_rt.errors import BackendError, ModelError, OptionError
-from kronos_rt.files import atomic, check_writable, user_path
+from kronos_rt.forecast.settings import MAX_SAMPLES, whole_number
+from kronos_rt.io.files import atomic, check_writable, user_path
 from kronos_rt.model.checkpoint import MAX_CONTEXT, Checkpoint
 from kronos_rt.model.sources import Source
-from kronos_rt.options import MAX_SAMPLES, whole_number
 
 # TensorRT fixes its caches' lengths and plans its memory by these. On ONNX Runtime a limit costs nothing.
 DEFAULT_LIMITS = {
@@ -74,7 +74,7 @@ def export(
     source = {"model": locate(model, output), "tokenizer": locate(tokenizer, output), "revision": revision}
     built_with |= {"tensorrt": library.name} if library else {}
 
-    from kronos_export.bundle import symbolic_forward, write_graphs  # imports onnx
+    from kronos_export.onnx.bundle import symbolic_forward, write_graphs  # imports onnx
 
     with atomic(output) as staged:
         staged.mkdir()

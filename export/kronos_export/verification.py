@@ -7,13 +7,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from kronos_export.origin import bundle_folder, checkpoint_of, exported_from
+from kronos_export.provenance import bundle_folder, checkpoint_of, exported_from
+from kronos_rt.backends.bundle.engine import BundleEngine
+from kronos_rt.backends.bundle.layout import FORECAST, GRAPH_FILES
+from kronos_rt.backends.bundle.ort import open_session
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.data import scaling
 from kronos_rt.data.series import CLOSE, MIN_BARS
-from kronos_rt.engine.backends import open_engine
-from kronos_rt.engine.bundle.engine import BundleEngine
-from kronos_rt.engine.bundle.layout import FORECAST, GRAPH_FILES
-from kronos_rt.engine.bundle.ort import open_session
 from kronos_rt.engine.compare import LIMITS, Comparison, compare, random_window
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling, Window
@@ -68,14 +68,14 @@ def _windows(engine: Engine, horizon: int, bars: Any) -> Iterator[Window]:
     if bars is None:
         yield from (random_window(lookback, horizon) for lookback in _lookbacks(engine, horizon))
         return
-    from kronos_rt.data.reading import read_table
-    from kronos_rt.universe import plan, require_some, select
+    from kronos_rt.forecast.universe import plan, require_some, select
+    from kronos_rt.io.readers.reading import read_table
 
     table = read_table(bars)
     for lookback in _lookbacks(engine, horizon):
-        origins, left_out = plan(select(table, max(lookback, MIN_BARS), None, True), horizon, None, None)
-        require_some(len(origins), left_out)
-        yield origins[0].window()
+        inputs, left_out = plan(select(table, max(lookback, MIN_BARS), None, True), horizon, None, None)
+        require_some(len(inputs), left_out)
+        yield inputs[0].window()
 
 
 def check(engine: Engine, checkpoint: Checkpoint, precision: str, bars: Any = None) -> Report:

@@ -27,7 +27,7 @@ class Span(NamedTuple):
     """Where a call's positions lie. Each field is int32 [S]; new position t is number shared + start + t."""
 
     slots: Array | None  # each series' place in the caches; None for 0, 1, ... (traced passes only)
-    shared: Array  # positions of the shared prefix that come first
+    prefix_length: Array  # positions of the shared prefix that come first
     start: Array  # positions already in the path's own cache
 
 
@@ -70,10 +70,10 @@ class Memory(Protocol):
     def read(self, array: Array) -> np.ndarray:
         """A copy on the host, after all earlier work."""
 
-    def take(self, tape: Array, slots: Array | None, first: Array, paths: int, count: int) -> Array:
+    def take(self, buffer: Array, slots: Array | None, first: Array, paths: int, count: int) -> Array:
         """tape[slots[s], :paths, first[s] : first[s] + count] for each s. A tape of one path serves all paths."""
 
-    def put(self, tape: Array, slots: Array, first: Array, values: Array) -> Array:
+    def put(self, buffer: Array, slots: Array, first: Array, values: Array) -> Array:
         """The inverse of `take`, in place."""
 
     def recorder(self) -> Recorder:
@@ -101,7 +101,7 @@ class Kernels(Memory, Protocol):
         size: int,
         *,
         exact: bool = False,
-        follows: bool = False,
+        is_suffix: bool = False,
     ) -> Cache:
         """Room for keys and values. No call may write past `capacity`.
 
@@ -123,10 +123,10 @@ class Kernels(Memory, Protocol):
     def kv(self, x: Array, matrix: Matrix, cache: Cache, span: Span) -> Cache:
         """As `qkv`, with no queries and no rotation."""
 
-    def attention(self, q: Array, own: Cache, prefix: Cache | None, span: Span) -> Array:
+    def attention(self, q: Array, suffix: Cache, prefix: Cache | None, span: Span) -> Array:
         """softmax(q k) v over the series' `shared` positions of `prefix`, then the path's own up to start + t."""
 
-    def fine_attention(self, table: Array, coarse: Array, own: Cache, prefix: Cache, span: Span) -> Array:
+    def fine_attention(self, table: Array, coarse: Array, suffix: Cache, prefix: Cache, span: Span) -> Array:
         """Attention of table[coarse] ([S, N, 1, 1] ids) over `shared` positions of `prefix` and `start` of `own`."""
 
     def binarise(self, x: Array, matrix: Matrix, coarse_bits: int) -> Array:

@@ -7,7 +7,7 @@ from kronos_rt.cli.options import add_quantiles_option
 from kronos_rt.cli.output import add_output_options, check_outputs, emit, say, stdout_format, with_flags
 
 if TYPE_CHECKING:
-    from kronos_rt.forecast import Forecast
+    from kronos_rt.forecast.result import Forecast
 
 _PERCENT = ("prob_up", "expected_return", "volatility")
 _MOST_NOTES = 12  # on cleaning; a symbol that is left out or unreliable is always named
@@ -23,14 +23,14 @@ def add_result_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_result_options(args: argparse.Namespace, *inputs: str | None) -> None:
-    from kronos_rt.forecast import quantile_levels
+    from kronos_rt.forecast.result import quantile_levels
 
     quantile_levels(args.quantiles)
     check_outputs([args.output, args.paths, args.health], [args.plot], inputs)
 
 
 def write_result(forecast: "Forecast", args: argparse.Namespace) -> None:
-    from kronos_rt.tables import save_table
+    from kronos_rt.io.writers import save_table
 
     frame = forecast.summary(args.quantiles) if args.summary else forecast.to_frame(args.quantiles)
     emit(frame, args, _readable(forecast, args) if stdout_format(args) == "table" else None)
@@ -44,7 +44,12 @@ def write_result(forecast: "Forecast", args: argparse.Namespace) -> None:
         say(f"wrote {name}")
 
     notes = forecast.notes
-    urgent = forecast.is_demo + bool(forecast.dropped_rows) + len(forecast.left_out) + int((~forecast.reliable).sum())
+    urgent = (
+        len(forecast.label.notes)
+        + bool(forecast.dropped_rows)
+        + len(forecast.left_out)
+        + int((~forecast.reliable).sum())
+    )
     for note in notes[: urgent + _MOST_NOTES]:
         say(f"note: {with_flags(note, args)}")
     if (more := len(notes) - urgent - _MOST_NOTES) > 0:
@@ -54,13 +59,13 @@ def write_result(forecast: "Forecast", args: argparse.Namespace) -> None:
 def _readable(forecast: "Forecast", args: argparse.Namespace) -> str:
     """One series step by step, or a row for each of many."""
     from kronos_rt.data.clock import format_instant
-    from kronos_rt.forecast import DEMO_NOTE, counted
-    from kronos_rt.tables import format_table, printable
+    from kronos_rt.data.messages import plural
+    from kronos_rt.io.writers import format_table, printable
 
-    origin, (series, samples, horizon, _) = forecast.origins[0], forecast.paths.shape
-    model = forecast.model + f" ({DEMO_NOTE})" * forecast.is_demo
+    origin, (series, samples, horizon, _) = forecast.inputs[0], forecast.paths.shape
+    model = forecast.label.title
     lines = [
-        f"{model}: {counted(samples, 'path')} of {counted(horizon, 'bar')}"
+        f"{model}: {plural(samples, 'path')} of {plural(horizon, 'bar')}"
         + f", times in {origin.zone}" * bool(origin.zone)
     ]
     hidden = ["note", *["status"] * bool(forecast.reliable.all())]

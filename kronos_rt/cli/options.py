@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kronos_rt.errors import OptionError
 
 if TYPE_CHECKING:
-    from kronos_rt.data.sheet import ReadOptions
+    from kronos_rt.io.readers.sheet import ReadOptions
     from kronos_rt.runtime import Runtime
 
 _MODEL = ("tokenizer", "backend", "device", "precision", "max_context", "threads", "revision")
@@ -96,7 +96,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 def read_options(args: argparse.Namespace) -> "ReadOptions":
     """For `read_table` and `to_series`."""
-    from kronos_rt.data.sheet import ReadOptions
+    from kronos_rt.io.readers.sheet import ReadOptions
 
     columns = {}
     for pair in ",".join(args.columns).split(",") if args.columns else ():

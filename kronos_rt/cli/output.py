@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from kronos_rt.errors import OptionError
-from kronos_rt.files import check_writable, user_path
+from kronos_rt.io.files import check_writable, user_path
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,13 +44,13 @@ def check_outputs(
     tables: Iterable[str | None] = (), pictures: Iterable[str | None] = (), inputs: Iterable[str | None] = ()
 ) -> None:
     """Refuse, before any work is done, files that can't be written or that would replace an input or each other."""
-    from kronos_rt.tables import table_format
+    from kronos_rt.io.writers import table_format
 
     tables, pictures = [name for name in tables if name], [name for name in pictures if name]
     for name in tables:
         table_format(name)
     for name in pictures:
-        from kronos_rt.plot import check_picture
+        from kronos_rt.forecast.plot import check_picture
 
         check_picture(name)
     taken = {user_path(name).resolve(): "an input" for name in inputs if name}
@@ -68,7 +68,7 @@ def stdout_format(args: argparse.Namespace) -> str | None:
 
 def emit(frame: "pd.DataFrame", args: argparse.Namespace, readable: str | None = None) -> None:
     """Write a result as --output and --format ask. `readable` stands in for the plain table on a terminal."""
-    from kronos_rt.tables import format_table, save_table, write_text
+    from kronos_rt.io.writers import format_table, save_table, write_text
 
     if args.output:
         save_table(frame, args.output)

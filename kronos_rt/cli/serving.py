@@ -15,8 +15,8 @@ from kronos_rt.cli.output import say
 from kronos_rt.data.clock import format_instant
 from kronos_rt.data.series import COLUMNS
 from kronos_rt.errors import DataError, KronosError, OptionError
-from kronos_rt.forecast import DEMO_NOTE, Forecast, LeftOut
-from kronos_rt.stream import Stream
+from kronos_rt.forecast.result import Forecast, LeftOut
+from kronos_rt.stream.stream import Stream
 
 MAX_LINE = 16 << 20
 _READ_AHEAD = 8  # lines
@@ -71,8 +71,7 @@ def _answer(live: Stream, line: bytes, args: argparse.Namespace) -> dict[str, An
     except (KronosError, OSError) as error:
         return {"error": str(error)}
     if isinstance(result, Forecast):
-        note = {"note": DEMO_NOTE} if result.is_demo else {}
-        return {"forecasts": _forecasts(result, args), **_left_out(result.left_out), **note}
+        return {"forecasts": _forecasts(result, args), **_left_out(result.left_out), **result.label.fields}
     return {"ok": True, **_left_out(result or ())}
 
 
@@ -133,5 +132,5 @@ def _forecasts(forecast: Forecast, args: argparse.Namespace) -> list[dict[str, A
             "timestamp": [format_instant(instant, origin.zone) for instant in origin.future],
             **{name: values[i].tolist() for name, values in columns.items()},
         }
-        for i, origin in enumerate(forecast.origins)
+        for i, origin in enumerate(forecast.inputs)
     ]

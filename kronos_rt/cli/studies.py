@@ -61,8 +61,8 @@ def add_report_options(parser: argparse.ArgumentParser, rows: str) -> argparse._
 
 
 def write_report(report: "Evaluation | Backtest", args: argparse.Namespace) -> None:
-    from kronos_rt.files import atomic
-    from kronos_rt.tables import save_table
+    from kronos_rt.io.files import atomic
+    from kronos_rt.io.writers import save_table
 
     if args.output and Path(args.output).suffix.lower() == ".json":
         with atomic(args.output) as staged:

@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Ladder(NamedTuple):
+class Buckets(NamedTuple):
     """Ascending sizes. The last is all that a session holds, so a call of its full size is not padded."""
 
-    rungs: list[int]
+    sizes: list[int]
 
     def above(self, size: int) -> int:
-        return self.rungs[bisect_left(self.rungs, size)]
+        return self.sizes[bisect_left(self.sizes, size)]
 
     def spans(self) -> list[tuple[int, int]]:
         """The least and the most size of each rung, largest first."""
-        return [(below + 1, rung) for below, rung in pairwise([0, *self.rungs])][::-1]
+        return [(below + 1, rung) for below, rung in pairwise([0, *self.sizes])][::-1]
 
     @property
     def slack(self) -> int:
@@ -29,23 +29,23 @@ class Ladder(NamedTuple):
         return max(most - least for least, most in self.spans())
 
 
-def _up_to(most: int, sizes: list[int]) -> Ladder:
-    return Ladder([*sorted({size for size in sizes if size < most}), most])
+def _up_to(most: int, sizes: list[int]) -> Buckets:
+    return Buckets([*sorted({size for size in sizes if size < most}), most])
 
 
 def _doubled(*sizes: int) -> list[int]:
     return [size << times for size in sizes for times in range(31)]
 
 
-def of_series(most: int) -> Ladder:
+def of_series(most: int) -> Buckets:
     return _up_to(most, _doubled(1, 3))
 
 
-def of_paths(most: int) -> Ladder:
+def of_paths(most: int) -> Buckets:
     return _up_to(most, [1, 4, *_doubled(16)])
 
 
-def of_positions(most: int) -> Ladder:
+def of_positions(most: int) -> Buckets:
     return _up_to(most, [1, 16, 32, 64, 128, 192, *_doubled(256, 320, 384, 448)])
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from kronos_kernels.api import CALENDAR_SIZES
 from kronos_rt.engine import planning, rollout
+from kronos_rt.engine.graph_cache import OutOfMemoryError
 from kronos_rt.engine.job import Rollout, Sampling, Window
-from kronos_rt.engine.programs import MemoryShortage
-from kronos_rt.engine.session import Room, Session
+from kronos_rt.engine.session import Capacity, Session
 from kronos_rt.engine.stages import Stages
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.model.config import BAR_WIDTH
@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 class _Warm(NamedTuple):
     """A session with every bucket recorded."""
 
-    jobs: Room  # the largest that it serves, if need be in chunks
+    jobs: Capacity  # the largest that it serves, if need be in chunks
     session: Session
     turn: threading.Lock
 
@@ -41,7 +41,7 @@ class Engine:
 
     def __init__(self, stages: Stages, backend: str) -> None:
         self.stages, self.backend, self.model = stages, backend, stages.model
-        self.name, self.context, self.is_demo = self.model.name, self.model.context, self.model.is_demo
+        self.name, self.context, self.label = self.model.name, self.model.context, self.model.label
         self.max_lookback = MAX_LOOKBACK
         self.budget = stages.memory.budget.bytes
         self._idle: deque[Session] = deque(maxlen=_IDLE_SESSIONS)
@@ -81,18 +81,21 @@ class Engine:
         """
         paths, horizon, _ = tokens.shape
         (length,) = self._checked_lengths([window], horizon)
-        session = Session(self.stages, Room(1, paths, int(length), horizon), keep_logits=True)
+        session = Session(self.stages, Capacity(1, paths, int(length), horizon), keep_logits=True)
         # At a boundless temperature all tokens are as likely, so a number picks the token in whose share it lies.
         config = self.model.predictor
         uniforms = ((tokens + 0.5) / [2**config.s1_bits, 2**config.s2_bits]).astype(np.float32)
         result = self._run(session, [window], uniforms[None], paths, Sampling(temperature=1e30), None)
-        history, coarse, fine = (session.memory.read(tape)[0] for tape in (session.history_tokens, *session.logits))
+        history, coarse, fine = (session.memory.read(buffer)[0] for buffer in (session.history_tokens, *session.logits))
         return history[0, :length], coarse[:paths, :horizon], fine[:paths, :horizon], result
 
     def warmup(self, *, series: int, lookback: int, horizon: int, paths: int) -> None:
         """Allocate and record what a forecast of this size needs; on a GPU, any smaller one too, and for good."""
         window = Window(np.zeros((lookback, BAR_WIDTH), np.float32), np.zeros((lookback + horizon, 5), np.int32))
-        jobs, lengths = Room(series, paths, lookback, horizon), self._checked_lengths([window], horizon).repeat(series)
+        jobs, lengths = (
+            Capacity(series, paths, lookback, horizon),
+            self._checked_lengths([window], horizon).repeat(series),
+        )
         if self.stages.memory.budget.buckets and not self._warm_for(jobs):
             self._idle.clear()
 
@@ -107,13 +110,13 @@ class Engine:
             self._warm = [*(w for w in self._warm if not jobs.holds(w.jobs)), _Warm(jobs, session, threading.Lock())]
         self.forecast([window] * series, np.zeros((series, paths, horizon, 2), np.float32), Sampling())
 
-    def new_session(self, room: Room) -> Session:
+    def new_session(self, room: Capacity) -> Session:
         """A session for the caller to keep, as a stream does. On a GPU its passes are recorded at once."""
         session = Session(self.stages, room)
         session.record_all(smaller=False, slides=False)
         return session
 
-    def _warm_for(self, job: Room) -> _Warm | None:
+    def _warm_for(self, job: Capacity) -> _Warm | None:
         return next((warm for warm in self._warm if warm.jobs.holds(job)), None)
 
     def _in_chunks(
@@ -121,7 +124,7 @@ class Engine:
     ) -> list[tuple[list[int], Result]]:
         """run(session, series' positions, paths at once) for groups of series that fit in memory."""
         done: list[tuple[list[int], Result]] = []
-        if self._warm and (warm := self._warm_for(Room(len(lengths), paths, int(lengths.max(initial=0)), horizon))):
+        if self._warm and (warm := self._warm_for(Capacity(len(lengths), paths, int(lengths.max(initial=0)), horizon))):
             for chunk, room in planning.chunks_within(warm.session.room, lengths, paths):
                 with warm.turn:
                     done.append((chunk.tolist(), run(warm.session, chunk.tolist(), room.paths)))
@@ -148,7 +151,7 @@ class Engine:
         while True:
             try:
                 return attempt(budget)
-            except MemoryShortage:
+            except OutOfMemoryError:
                 _, room = next(planning.chunks(self.model, budget, waiting(), paths, horizon))
                 if room.slots == room.paths == 1 and not self._idle:
                     raise
@@ -173,7 +176,7 @@ class Engine:
         return np.array([len(window.bars) for window in windows])
 
     @contextlib.contextmanager
-    def _session(self, room: Room) -> Iterator[Session]:
+    def _session(self, room: Capacity) -> Iterator[Session]:
         """An idle session that is large enough, with its programs and warm pages, or else a new one."""
         for session in reversed(self._idle.copy()):
             if session.room.holds(room):

@@ -6,7 +6,7 @@ import numpy as np
 
 from kronos_kernels.api import Array, Kernels, Span
 from kronos_rt.engine.stages import Model, Stack, State
-from kronos_rt.engine.weights import Block, fingerprint, fold
+from kronos_rt.engine.weights import BlockWeights, fingerprint, fold
 from kronos_rt.model.checkpoint import Checkpoint
 
 
@@ -34,17 +34,17 @@ class Forward:
 
     def state(self, stack: Stack, slots: int, paths: int, capacity: int, after: int = 0) -> State:
         caches = [
-            self.kernels.cache(slots, paths, heads, capacity, size, exact=stack == "encoder", follows=after > 0)
+            self.kernels.cache(slots, paths, heads, capacity, size, exact=stack == "encoder", is_suffix=after > 0)
             for heads, size in self.model.caches(stack)
         ]
         return State(self.rotary(stack, after + capacity), caches)
 
-    def _blocks(self, x: Array, blocks: list[Block], state: State, span: Span) -> Array:
+    def _blocks(self, x: Array, blocks: list[BlockWeights], state: State, span: Span) -> Array:
         k = self.kernels
         for i, block in enumerate(blocks):
-            q, state.own[i] = k.qkv(x, block.qkv, state.rotary, state.own[i], span)
+            q, state.suffix[i] = k.qkv(x, block.qkv, state.rotary, state.suffix[i], span)
             prefix = None if state.prefix is None else state.prefix[i]
-            x = k.linear(k.attention(q, state.own[i], prefix, span), block.out, residual=x)
+            x = k.linear(k.attention(q, state.suffix[i], prefix, span), block.out, residual=x)
             x = k.linear(k.linear(x, block.gate_up, norm=True), block.down, residual=x)
         return x
 
@@ -56,7 +56,7 @@ class Forward:
     def predict(self, tokens: Array, stamps: Array, last: Array | None, state: State, span: Span) -> Array:
         k, w = self.kernels, self.weights
         x = self._blocks(k.embed(tokens, stamps, w.embedding), w.predictor, state, span)
-        state.own[-1] = k.kv(x, w.fine.kv, state.own[-1], span)
+        state.suffix[-1] = k.kv(x, w.fine.kv, state.suffix[-1], span)
         return k.norm(x if last is None else k.take(x, None, last, x.shape[1], 1), w.final_gain)
 
     def draw(self, hidden: Array, uniforms: Array, settings: Array, state: State, span: Span) -> tuple[Array, ...]:
@@ -64,7 +64,7 @@ class Forward:
         assert state.prefix is not None
         coarse_logits = k.linear(hidden, w.coarse_logits)
         coarse = k.sample(coarse_logits, uniforms, settings)
-        mixed = k.fine_attention(w.fine.queries, coarse, state.own[-1], state.prefix[-1], span)
+        mixed = k.fine_attention(w.fine.queries, coarse, state.suffix[-1], state.prefix[-1], span)
         fine_logits = k.linear(k.linear(mixed, w.fine.out, residual=hidden), w.fine.logits, norm=True)
         return k.sample(fine_logits, uniforms, settings, coarse), coarse_logits, fine_logits
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kronos_rt.engine.session import Room
+from kronos_rt.engine.session import Capacity
 from kronos_rt.engine.stages import Model, Stack
 
 _HISTORY_STEP = 64  # rooms come in steps, so that a session serves a history as it grows
@@ -29,7 +29,7 @@ def path_bytes(model: Model, history: int, horizon: int) -> int:
     return (horizon + -horizon % _HORIZON_STEP) * _position_bytes(model, "predictor", "decoder") + activations
 
 
-def room_bytes(model: Model, room: Room) -> int:
+def room_bytes(model: Model, room: Capacity) -> int:
     return room.slots * (series_bytes(model, room.history) + room.paths * path_bytes(model, room.history, room.horizon))
 
 
@@ -45,7 +45,7 @@ def paths_at_once(model: Model, budget: int, history: int, paths: int, horizon: 
 
 def chunks(
     model: Model, budget: int, lengths: np.ndarray, paths: int, horizon: int
-) -> Iterator[tuple[np.ndarray, Room]]:
+) -> Iterator[tuple[np.ndarray, Capacity]]:
     """Groups of series, longest first, each with the room that it needs. Its paths go `room.paths` at a time."""
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
@@ -54,11 +54,11 @@ def chunks(
         at_once = paths_at_once(model, budget, longest, paths, horizon)
         each = series_bytes(model, history) + at_once * path_bytes(model, longest, horizon)
         count = _even(len(waiting), budget // each)
-        yield waiting[:count], Room(count, at_once, history, horizon)
+        yield waiting[:count], Capacity(count, at_once, history, horizon)
         waiting = waiting[count:]
 
 
-def chunks_within(room: Room, lengths: np.ndarray, paths: int) -> Iterator[tuple[np.ndarray, Room]]:
+def chunks_within(room: Capacity, lengths: np.ndarray, paths: int) -> Iterator[tuple[np.ndarray, Capacity]]:
     """As `chunks`, for a room that is already there."""
     count = _even(len(lengths), room.slots)
     for chunk in np.split(np.argsort(-lengths, kind="stable"), range(count, len(lengths), count)):

@@ -88,11 +88,11 @@ def roll(
     series, paths, horizon, _ = uniforms.shape
     context = session.stages.model.context
     future = np.array([rows[length : length + horizon] for rows, length in zip(stamps, lengths, strict=True)])
-    shared, fits = np.minimum(lengths, context), context - int(lengths.max())
+    prefix_length, fits = np.minimum(lengths, context), context - int(lengths.max())
     for index in range(horizon):
         recent, numbers = future[:, max(index - 1, 0) : index], uniforms[:, :, index]
         if index <= max(fits, 0):
-            session.step(slots, shared, index, recent, numbers, settings)
+            session.step(slots, prefix_length, index, recent, numbers, settings)
         else:
             # Every position of a slid window sees less than it did, so all are run again: the history once for
             # all paths, then each path's own tokens.
@@ -103,7 +103,7 @@ def roll(
             left = np.full(slid.sum(), context - index)
             session.step(slots[slid], left, index, future[slid, :index], numbers[slid], settings)
             if not slid.all():
-                session.step(slots[~slid], shared[~slid], index, recent[~slid], numbers[~slid], settings)
+                session.step(slots[~slid], prefix_length[~slid], index, recent[~slid], numbers[~slid], settings)
         if progress:
             progress(series * paths)
     session.decode_paths(slots, np.minimum(lengths, context - horizon), paths, horizon)

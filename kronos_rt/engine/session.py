@@ -10,14 +10,14 @@ import numpy as np
 
 from kronos_kernels.api import CALENDAR_SIZES, Array, Span
 from kronos_rt.engine import buckets
-from kronos_rt.engine.buckets import Ladder, padded
+from kronos_rt.engine.buckets import Buckets, padded
+from kronos_rt.engine.graph_cache import GraphCache, out_of_memory_errors
 from kronos_rt.engine.job import Sampling
-from kronos_rt.engine.programs import Programs, shortages
 from kronos_rt.engine.stages import Stack, Stages, State
 from kronos_rt.model.config import BAR_WIDTH
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """The most that a session holds."""
 
     slots: int  # series
@@ -25,16 +25,16 @@ class Room(NamedTuple):
     history: int
     horizon: int
 
-    def holds(self, other: "Room") -> bool:
+    def holds(self, other: "Capacity") -> bool:
         return all(mine >= theirs for mine, theirs in zip(self, other, strict=True))
 
 
-class _Ladders(NamedTuple):
-    series: Ladder
-    paths: Ladder
-    history: Ladder
-    window: Ladder
-    horizon: Ladder
+class _SessionBuckets(NamedTuple):
+    series: Buckets
+    paths: Buckets
+    history: Buckets
+    window: Buckets
+    horizon: Buckets
 
 
 class Session:
@@ -45,8 +45,8 @@ class Session:
     for buckets, each method pads its shapes further, so a call leaves a series nothing live past its last position.
     """
 
-    @shortages()
-    def __init__(self, stages: Stages, room: Room, keep_logits: bool = False) -> None:
+    @out_of_memory_errors()
+    def __init__(self, stages: Stages, room: Capacity, keep_logits: bool = False) -> None:
         self.stages, self.room, self.memory = stages, room, stages.memory
         slots, paths, history, horizon = room
         config, zeros = stages.model.predictor, self.memory.zeros
@@ -54,13 +54,13 @@ class Session:
         self._ladders, window = None, self.window
         if self.memory.budget.buckets:
             lengths = map(buckets.of_positions, (history, window, horizon))
-            self._ladders = _Ladders(buckets.of_series(slots), buckets.of_paths(paths), *lengths)
+            self._ladders = _SessionBuckets(buckets.of_series(slots), buckets.of_paths(paths), *lengths)
             # A padded pass may begin anywhere in a history. A path's begins at its first position.
             history, window = history + self._ladders.history.slack, window + self._ladders.window.slack
 
         def states(stack: Stack) -> tuple[State, State]:
             prefix = stages.state(stack, slots, 1, window)
-            return prefix, stages.state(stack, slots, paths, horizon, self.window)._replace(prefix=prefix.own)
+            return prefix, stages.state(stack, slots, paths, horizon, self.window)._replace(prefix=prefix.suffix)
 
         self._encoder = stages.state("encoder", slots, 1, history)
         self._predictor, self._predictor_paths = states("predictor")
@@ -73,7 +73,7 @@ class Session:
         vocabularies = (2**config.s1_bits, 2**config.s2_bits) if keep_logits else ()
         self.logits = [zeros((slots, paths, horizon, size), np.float32) for size in vocabularies]
         self._zeros = np.zeros(slots, np.int32)
-        self._programs = Programs(self.memory)
+        self._programs = GraphCache(self.memory)
 
     def record_all(self, *, smaller: bool, slides: bool) -> None:
         """Record every bucket now. This overwrites the caches, so it is for a new session.
@@ -85,7 +85,7 @@ class Session:
             return
         rows, fields, settings = self.memory.budget.rows, len(CALENDAR_SIZES), Sampling().settings()
         path_counts, horizons = (
-            ladder.rungs[::-1][: None if smaller else 1] for ladder in (ladders.paths, ladders.horizon)
+            ladder.sizes[::-1][: None if smaller else 1] for ladder in (ladders.paths, ladders.horizon)
         )
         for fewest, series in ladders.series.spans():
             slots, zero = np.arange(series), self._zeros[:series]
@@ -99,7 +99,7 @@ class Session:
             self._programs.keep()
             for paths in path_counts:
                 uniforms = np.zeros((series, paths, 2), np.float32)
-                for count in [*(ladders.horizon.rungs[::-1] if slides else [1]), 0]:
+                for count in [*(ladders.horizon.sizes[::-1] if slides else [1]), 0]:
                     if (index := min(count, self.room.horizon - 1)) or not count:
                         self.step(
                             slots, zero + 1, index, np.zeros((series, index, fields), np.int32), uniforms, settings
@@ -116,13 +116,13 @@ class Session:
 
     def encode(self, slots: np.ndarray, start: np.ndarray, bars: np.ndarray) -> None:
         """Bars [S, T, 6] become the history's tokens from `start` on."""
-        stages, memory, state, tape = self.stages, self.memory, self._encoder, self.history_tokens
+        stages, memory, state, buffer = self.stages, self.memory, self._encoder, self.history_tokens
         if self._ladders:
             slots, start = self._series(slots, start)
             bars = padded(bars, len(slots), self._ladders.history.above(bars.shape[1]))
 
         def body(slots: Array, zero: Array, start: Array, bars: Array) -> None:
-            memory.put(tape, slots, start, stages.encode(bars, state, Span(slots, zero, start)))
+            memory.put(buffer, slots, start, stages.encode(bars, state, Span(slots, zero, start)))
 
         self._programs.run(("encode", bars.shape), body, slots, self._zeros[: len(slots)], start, bars[:, None])
 
@@ -134,10 +134,10 @@ class Session:
         if self._ladders:
             slots, first, start, counts = self._series(slots, first, start, counts)
             stamps = padded(stamps, len(slots), self._ladders.window.above(stamps.shape[1]))
-        tape, hidden, count = self.history_tokens, self.hidden, stamps.shape[1]
+        buffer, hidden, count = self.history_tokens, self.hidden, stamps.shape[1]
 
         def body(slots: Array, zero: Array, first: Array, start: Array, last: Array, stamps: Array) -> None:
-            tokens, span = memory.take(tape, slots, first, 1, count), Span(slots, zero, start)
+            tokens, span = memory.take(buffer, slots, first, 1, count), Span(slots, zero, start)
             memory.put(hidden, slots, zero, stages.predict(tokens, stamps, last if count > 1 else None, state, span))
 
         inputs = slots, self._zeros[: len(slots)], first, start, counts - 1, stamps
@@ -146,12 +146,12 @@ class Session:
     def decode_history(self, slots: np.ndarray, first: np.ndarray, start: np.ndarray, count: int) -> None:
         """The decoder reads `count` history tokens from `first` on, as positions from `start` on."""
         stages, memory, state = self.stages, self.memory, self._decoder
-        tape, bars = self.history_tokens, self.history_bars
+        buffer, bars = self.history_tokens, self.history_bars
         if self._ladders:
             (slots, first, start), count = self._series(slots, first, start), self._ladders.window.above(count)
 
         def body(slots: Array, zero: Array, first: Array, start: Array) -> None:
-            tokens = memory.take(tape, slots, first, 1, count)
+            tokens = memory.take(buffer, slots, first, 1, count)
             memory.put(bars, slots, start, stages.decode(tokens, state, Span(slots, zero, start)))
 
         self._programs.run(("history", len(slots), count), body, slots, self._zeros[: len(slots)], first, start)
@@ -159,7 +159,7 @@ class Session:
     def step(
         self,
         slots: np.ndarray,
-        shared: np.ndarray,
+        prefix_length: np.ndarray,
         index: int,
         stamps: np.ndarray,
         uniforms: np.ndarray,
@@ -171,40 +171,49 @@ class Session:
         as a rule, and all of them once the window slides.
         """
         stages, memory, state = self.stages, self.memory, self._predictor_paths
-        tape, prefilled, kept = self.path_tokens, self.hidden, self.logits
+        buffer, prefilled, kept = self.path_tokens, self.hidden, self.logits
         before = stamps.shape[1]
         if ladders := self._ladders:
-            slots, shared = self._series(slots, shared)
+            slots, prefix_length = self._series(slots, prefix_length)
             uniforms = padded(uniforms, len(slots), ladders.paths.above(uniforms.shape[1]))
             fitting = min(ladders.horizon.above(before), self.room.horizon - (index - before))
             stamps = padded(stamps, len(slots), before and fitting)
         (series, paths, _), count = uniforms.shape, stamps.shape[1]
 
-        def body(slots: Array, shared: Array, start: Array, last: Array, index: Array, *rest: Array) -> None:
+        def body(slots: Array, prefix_length: Array, start: Array, last: Array, index: Array, *rest: Array) -> None:
             stamps, uniforms, settings = rest
             if count:
-                tokens, span = memory.take(tape, slots, start, paths, count), Span(slots, shared, start)
+                tokens, span = memory.take(buffer, slots, start, paths, count), Span(slots, prefix_length, start)
                 hidden = stages.predict(tokens, stamps, last if count > 1 else None, state, span)
             else:
                 hidden = memory.take(prefilled, slots, start, paths, 1)
-            tokens, *logits = stages.draw(hidden, uniforms, settings, state, Span(slots, shared, index))
-            for target, values in zip((tape, *kept), (tokens, *logits), strict=False):
+            tokens, *logits = stages.draw(hidden, uniforms, settings, state, Span(slots, prefix_length, index))
+            for target, values in zip((buffer, *kept), (tokens, *logits), strict=False):
                 memory.put(target, slots, index, values)
 
         zero = self._zeros[:series]
-        inputs = slots, shared, zero + (index - before), zero + (before - 1), zero + index, stamps, uniforms, settings
+        inputs = (
+            slots,
+            prefix_length,
+            zero + (index - before),
+            zero + (before - 1),
+            zero + index,
+            stamps,
+            uniforms,
+            settings,
+        )
         self._programs.run(("step", series, paths, count), body, *inputs)
 
-    def decode_paths(self, slots: np.ndarray, shared: np.ndarray, paths: int, horizon: int) -> None:
+    def decode_paths(self, slots: np.ndarray, prefix_length: np.ndarray, paths: int, horizon: int) -> None:
         """The paths' tokens become bars, after `shared` positions of the decoder's history."""
         stages, memory, state = self.stages, self.memory, self._decoder_paths
-        tape, bars = self.path_tokens, self.path_bars
+        buffer, bars = self.path_tokens, self.path_bars
         if self._ladders:
-            slots, shared = self._series(slots, shared)
+            slots, prefix_length = self._series(slots, prefix_length)
             paths, horizon = self._ladders.paths.above(paths), self._ladders.horizon.above(horizon)
 
-        def body(slots: Array, zero: Array, shared: Array) -> None:
-            tokens = memory.take(tape, slots, zero, paths, horizon)
-            memory.put(bars, slots, zero, stages.decode(tokens, state, Span(slots, shared, zero)))
+        def body(slots: Array, zero: Array, prefix_length: Array) -> None:
+            tokens = memory.take(buffer, slots, zero, paths, horizon)
+            memory.put(bars, slots, zero, stages.decode(tokens, state, Span(slots, prefix_length, zero)))
 
-        self._programs.run(("paths", len(slots), paths, horizon), body, slots, self._zeros[: len(slots)], shared)
+        self._programs.run(("paths", len(slots), paths, horizon), body, slots, self._zeros[: len(slots)], prefix_length)

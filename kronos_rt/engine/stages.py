@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from kronos_kernels.api import Array, Cache, Memory, Span
 from kronos_rt.model.config import FINE_HEADS, PredictorConfig, TokenizerConfig
+from kronos_rt.model.label import ModelLabel
 
 Stack = Literal["encoder", "predictor", "decoder"]
 
@@ -19,6 +20,11 @@ class Model:
     context: int
     is_demo: bool
     fingerprint: str  # of the weights, so that what was stored for one model is not used with another
+
+    @property
+    def label(self) -> ModelLabel:
+        """How results name this model."""
+        return ModelLabel(self.name, self.is_demo)
 
     def caches(self, stack: Stack) -> list[tuple[int, int]]:
         """(heads, head size) of each of a stack's caches. The predictor's last one is the fine head's."""
@@ -35,7 +41,7 @@ class State(NamedTuple):
     """A stack's caches. A stage replaces each entry of `own` with the cache that it wrote."""
 
     rotary: Array
-    own: list[Cache]
+    suffix: list[Cache]
     prefix: list[Cache] | None = None  # None where `own` is the history's
 
 

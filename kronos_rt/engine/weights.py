@@ -12,7 +12,7 @@ from kronos_rt.model.checkpoint import Checkpoint
 from kronos_rt.model.config import FINE_HEADS
 
 
-class Block(NamedTuple):
+class BlockWeights(NamedTuple):
     qkv: Matrix  # with the norm's gain, and 1 / sqrt(head size) in the queries
     out: Matrix
     gate_up: Matrix  # with the norm's gain
@@ -28,19 +28,19 @@ class FineHead(NamedTuple):
 
 class Weights(NamedTuple):
     bars_in: Matrix
-    encoder: list[Block]
+    encoder: list[BlockWeights]
     bits_out: Matrix
     embedding: Embedding
-    predictor: list[Block]
+    predictor: list[BlockWeights]
     final_gain: Array
     coarse_logits: Matrix
     fine: FineHead
     bits_in: Matrix  # with 1 / sqrt(bits)
-    decoder: list[Block]
+    decoder: list[BlockWeights]
     bars_out: Matrix
 
 
-class _Folder:
+class WeightPacker:
     def __init__(self, kernels: Kernels, tensors: Mapping[str, np.ndarray], exact: bool = False) -> None:
         self.kernels, self.tensors, self.exact = kernels, tensors, exact
 
@@ -58,12 +58,12 @@ class _Folder:
         bias = stacked("bias") if f"{next(iter(scales))}.bias" in self.tensors else None
         return self.kernels.matrix(weight, bias, gated=gated, exact=self.exact)
 
-    def blocks(self, stack: str, count: int, head_size: int) -> list[Block]:
+    def blocks(self, stack: str, count: int, head_size: int) -> list[BlockWeights]:
         return [self._block(f"{stack}.{index}", head_size) for index in range(count)]
 
-    def _block(self, name: str, head_size: int) -> Block:
+    def _block(self, name: str, head_size: int) -> BlockWeights:
         q, k, v, out = (f"{name}.self_attn.{part}_proj" for part in ("q", "k", "v", "out"))
-        return Block(
+        return BlockWeights(
             self.matrix({q: head_size**-0.5, k: 1, v: 1}, f"{name}.norm1"),
             self.matrix(out),
             self.matrix({f"{name}.ffn.w1": 1, f"{name}.ffn.w3": 1}, f"{name}.norm2", gated=True),
@@ -87,8 +87,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 def fold(checkpoint: Checkpoint, kernels: Kernels) -> Weights:
     model, codec, tensors = checkpoint.predictor_config, checkpoint.tokenizer_config, checkpoint.predictor
-    predictor, decoder = _Folder(kernels, tensors), _Folder(kernels, checkpoint.tokenizer)
-    encoder = _Folder(kernels, checkpoint.tokenizer, exact=True)  # rounding here flips bits of the tokens
+    predictor, decoder = WeightPacker(kernels, tensors), WeightPacker(kernels, checkpoint.tokenizer)
+    encoder = WeightPacker(kernels, checkpoint.tokenizer, exact=True)  # rounding here flips bits of the tokens
     codec_head = codec.d_model // codec.n_heads
 
     fuse_coarse, fuse_fine = np.split(tensors["embedding.fusion_proj.weight"], 2, axis=1)

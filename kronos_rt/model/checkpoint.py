@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kronos_rt.errors import ModelError, OptionError
-from kronos_rt.files import atomic, user_path
+from kronos_rt.io.files import atomic, user_path
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import BAR_WIDTH, SIZES, Config, PredictorConfig, Size, TokenizerConfig, named_size
 from kronos_rt.model.sources import MANIFEST, TOKENIZER, Source

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from kronos_rt.errors import ModelError
-from kronos_rt.files import user_path
+from kronos_rt.io.files import user_path
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import Config
 from kronos_rt.model.sources import Source

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kronos_rt.errors import ModelError
-from kronos_rt.files import user_path
+from kronos_rt.io.files import user_path
 from kronos_rt.model.storage import CONFIG, WEIGHTS
 
 Source = str | os.PathLike[str]

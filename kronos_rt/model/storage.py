@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from kronos_rt.errors import ModelError
-from kronos_rt.files import atomic
+from kronos_rt.io.files import atomic
 from kronos_rt.model.config import FINE_HEADS, ROPE_BASE, Config, PredictorConfig, TokenizerConfig
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"

@@ -12,20 +12,20 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from kronos_rt.calibration import describe_size, same_size
 from kronos_rt.data.clock import DAY, to_wall
+from kronos_rt.data.messages import plural
 from kronos_rt.data.series import CLOSE, OPEN
-from kronos_rt.data.table import timestamps
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.files import atomic
-from kronos_rt.forecast import DEMO_NOTE, counted
+from kronos_rt.forecast.calibration import describe_size, same_size
+from kronos_rt.io.files import atomic
+from kronos_rt.io.readers.table import timestamps
+from kronos_rt.io.writers import printable, save_table, table_format
 from kronos_rt.research.bootstrap import Bootstrap, Estimate
 from kronos_rt.research.market import Market, format_time
 from kronos_rt.research.portfolio import MAX_CELLS, Ledger, Panel, Strategy, average_returns, trade
 from kronos_rt.research.reports import json_ready, show, split_note
-from kronos_rt.research.shards import Batch
+from kronos_rt.research.shards import ShardForecasts
 from kronos_rt.research.walk import Walk
-from kronos_rt.tables import printable, save_table, table_format
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,7 +67,7 @@ def backtest(
     market.check_one_size()
     symbols, timeline = [track.series.symbol or "" for track in market.tracks], market.timeline[places.start :]
     if rule.top > len(symbols):
-        raise OptionError(f"`top` is {rule.top}, and the bars hold only {counted(len(symbols), 'symbol')}")
+        raise OptionError(f"`top` is {rule.top}, and the bars hold only {plural(len(symbols), 'symbol')}")
     if len(timeline) < 2:
         raise DataError("there is no bar to trade on after the first signal: set an earlier `start`")
     if len(timeline) * len(symbols) > MAX_CELLS:
@@ -83,18 +83,18 @@ def backtest(
 
     notes = walk.notes
     if doubted := table.num_rows - int(np.isfinite(signals).sum()):
-        notes.append(f"{counted(doubted, 'forecast')} gave no signal, being unreliable or of a price not above zero")
+        notes.append(f"{plural(doubted, 'forecast')} gave no signal, being unreliable or of a price not above zero")
     if ledger.unfilled:
-        notes.append(f"{counted(ledger.unfilled, 'order')} lapsed on a locked or missing bar")
+        notes.append(f"{plural(ledger.unfilled, 'order')} lapsed on a locked or missing bar")
     if ledger.splits:
-        notes.append(split_note(f"{counted(ledger.splits, 'time')} a holding's gap was", market.price_limit))
+        notes.append(split_note(f"{plural(ledger.splits, 'time')} a holding's gap was", market.price_limit))
     if gone := sum(done.side == "delisted" for done in ledger.trades):
-        notes.append(f"{counted(gone, 'holding')} whose bars ended turned into cash at the last close")
+        notes.append(f"{plural(gone, 'holding')} whose bars ended turned into cash at the last close")
     rival = average_returns(panel, np.maximum.accumulate(np.isfinite(signals))) if index is None else index
     return Backtest(walk, rule, symbols, timeline, signals, ledger, rival, index is not None, notes)
 
 
-def _signals(batch: Batch) -> pa.Table:
+def _signals(batch: ShardForecasts) -> pa.Table:
     """The mean predicted close over the horizon, as a gain on the last close."""
     forecast = batch.forecast
     scores = np.where(forecast.reliable & (forecast.last_close > 0), forecast.expected_return.mean(1), np.nan)
@@ -183,8 +183,8 @@ class Backtest:
         rule, zone = self.strategy, self.walk.market.zone
         first, last = (format_time(instant, zone) for instant in self.timeline[[1, -1]])
         return (
-            f"{printable(self.walk.runtime.name)}: the top {rule.top} of {counted(len(self.symbols), 'symbol')} over "
-            f"{counted(len(self.timeline) - 1, 'bar')}, {first} to {last}\nswap up to {rule.drop}, hold {rule.hold}, "
+            f"{printable(self.walk.runtime.name)}: the top {rule.top} of {plural(len(self.symbols), 'symbol')} over "
+            f"{plural(len(self.timeline) - 1, 'bar')}, {first} to {last}\nswap up to {rule.drop}, hold {rule.hold}, "
             f"cost {rule.cost:.2%}; against {'the index' if self.has_index else 'all symbols at equal weight'}"
         )
 
@@ -205,7 +205,7 @@ class Backtest:
         walk = self.walk
         report = {
             "model": walk.runtime.name,
-            "is_demo": walk.runtime.is_demo,
+            "is_demo": walk.runtime.label.is_demo,
             "settings": asdict(walk.settings) | asdict(self.strategy),
             "price_limit": walk.market.price_limit,
             "benchmark": "index" if self.has_index else "equal weight",
@@ -251,4 +251,4 @@ class Backtest:
         return plot_backtest(self, path)
 
     def _noted(self, frame: pd.DataFrame) -> pd.DataFrame:
-        return frame.assign(note=DEMO_NOTE) if self.walk.runtime.is_demo else frame
+        return frame.assign(**self.walk.runtime.label.fields)

@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from kronos_rt.data.clock import to_wall
-from kronos_rt.forecast import DEMO_NOTE
-from kronos_rt.plot import Picture, save_picture
+from kronos_rt.forecast.plot import Picture, save_picture
+from kronos_rt.model.label import ModelLabel
 from kronos_rt.research.scoring import BAND, BANDS, EWMA, LAST_CLOSE, MODEL, RANDOM_WALK, WALKS
 
 if TYPE_CHECKING:
@@ -27,9 +27,9 @@ _GROUPS = 10
 Path = str | os.PathLike[str] | None
 
 
-def _page(heading: str, verdict: list[str], is_demo: bool, size: tuple[float, float]) -> Figure:
+def _page(heading: str, verdict: list[str], label: ModelLabel, size: tuple[float, float]) -> Figure:
     figure = Picture(figsize=size, dpi=120, layout="constrained")
-    figure.suptitle(heading + f"\n({DEMO_NOTE})" * is_demo, x=0.01, ha="left", fontsize=11, parse_math=False)
+    figure.suptitle("\n".join([heading, *label.notes]), x=0.01, ha="left", fontsize=11, parse_math=False)
     words = "\n".join(textwrap.fill(line, int(12 * size[0])) for line in verdict)
     figure.supxlabel(words, x=0.01, ha="left", fontsize=10, parse_math=False)
     return figure
@@ -79,7 +79,7 @@ def _scatter(axes: Axes, predicted: np.ndarray, actual: np.ndarray) -> None:
 
 def plot_evaluation(report: "Evaluation", path: Path) -> Figure:
     scores = report.scores
-    figure = _page(report.heading, report.verdict, report.walk.runtime.is_demo, (13, 8.5))
+    figure = _page(report.heading, report.verdict, report.walk.runtime.label, (13, 8.5))
     (errors, lead, returns), (steps, bands, volatility) = figure.subplots(2, 3)
     ahead = np.arange(1, report.walk.settings.horizon + 1)
     for who, colour in _COLOURS.items():
@@ -113,7 +113,7 @@ def plot_evaluation(report: "Evaluation", path: Path) -> Figure:
 
 
 def plot_backtest(result: "Backtest", path: Path) -> Figure:
-    figure = _page(result.heading, [result.verdict], result.walk.runtime.is_demo, (10, 8))
+    figure = _page(result.heading, [result.verdict], result.walk.runtime.label, (10, 8))
     equity, excess, fall = figure.subplots(3, sharex=True, height_ratios=[2, 1, 1])
     frame, dates = result.to_frame(), _dated(fall, result.timeline, result.walk.market.zone)
     equity.plot(dates, frame["equity"], color=_COLOURS[MODEL], linewidth=2, label="portfolio, after costs")

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from kronos_rt.engine.backends import open_engine
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import BackendError, ModelError, OptionError
 from kronos_rt.model.sources import DEMO_FOLDER, local_folder
-from kronos_rt.research.market import Track
-from kronos_rt.research.shards import Job, Shard
+from kronos_rt.research.market import SymbolBars
+from kronos_rt.research.shards import Shard, ShardTask
 
 if TYPE_CHECKING:
     from kronos_rt.runtime import Runtime
@@ -50,19 +50,19 @@ def _engine(recipe: Recipe, fingerprint: str) -> Engine:
     return engine
 
 
-def _run(recipe: Recipe, fingerprint: str, job: Job, cutoffs: list[np.ndarray], *tracks: Track) -> pa.Table:
+def _run(recipe: Recipe, fingerprint: str, job: ShardTask, cutoffs: list[np.ndarray], *tracks: SymbolBars) -> pa.Table:
     with _loading:
         engine = _engine(recipe, fingerprint)
     return job.run(engine, tracks, cutoffs)
 
 
-def _hold(track: Track) -> Track:
+def _hold(track: SymbolBars) -> SymbolBars:
     """A task, not scattered data, so that the scheduler can make it again when its worker dies."""
     return track
 
 
 def run_remotely(
-    scheduler: Any, runtime: "Runtime", job: Job, tracks: Sequence[Track], shards: dict[int, Shard]
+    scheduler: Any, runtime: "Runtime", job: ShardTask, tracks: Sequence[SymbolBars], shards: dict[int, Shard]
 ) -> Iterator[tuple[int, pa.Table]]:
     """Each shard's index and result, once, as it finishes. `scheduler` is an address or a `distributed.Client`."""
     try:

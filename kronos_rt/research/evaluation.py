@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from kronos_rt.calibration import MIN_WINDOWS, Calibration, conformal_widths, describe_size
+from kronos_rt.data.messages import plural
 from kronos_rt.errors import DataError
-from kronos_rt.forecast import counted
+from kronos_rt.forecast.calibration import MIN_WINDOWS, Calibration, conformal_widths, describe_size
+from kronos_rt.io.writers import printable
 from kronos_rt.research import measures
 from kronos_rt.research.bootstrap import Bootstrap, Estimate
 from kronos_rt.research.market import format_time
@@ -20,7 +21,6 @@ from kronos_rt.research.measures import Measure
 from kronos_rt.research.reports import json_ready, show, split_note
 from kronos_rt.research.scoring import BAND, BANDS, MODEL, score_batch, to_arrays
 from kronos_rt.research.walk import Walk
-from kronos_rt.tables import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,11 +54,11 @@ def evaluate(
         raise DataError("no window can be scored: each needs all of its horizon's bars, and prices above zero")
     scores, notes = to_arrays(table), walk.notes
     if unscored := tally.forecasts - table.num_rows:
-        notes.append(f"{counted(unscored, 'forecast')} had no whole outcome in positive prices, and went unscored")
+        notes.append(f"{plural(unscored, 'forecast')} had no whole outcome in positive prices, and went unscored")
     if unreliable := int(scores["unreliable"].sum()):
-        notes.append(f"{counted(unreliable, 'forecast')} that `forecast` would call unreliable count like the rest")
+        notes.append(f"{plural(unreliable, 'forecast')} that `forecast` would call unreliable count like the rest")
     if splits := int(np.count_nonzero(scores["splits"])):
-        notes.append(split_note(f"in {counted(splits, 'window')} an opening gap was", walk.market.price_limit))
+        notes.append(split_note(f"in {plural(splits, 'window')} an opening gap was", walk.market.price_limit))
     if walk.settings.samples < 9 and not walk.calibration:
         notes.append("with under 9 `samples`, even a perfect model's 80% band is too narrow")
     boot = Bootstrap(scores["cutoff"], -(-walk.settings.horizon // places.step), walk.settings.seed)
@@ -111,7 +111,7 @@ class Evaluation:
         lines = []
         if all(line.verdict == measures.UNKNOWN for line in contests):
             lines.append(
-                f"{counted(self.boot.dates, 'date')} cannot tell skill from luck: an interval needs at least "
+                f"{plural(self.boot.dates, 'date')} cannot tell skill from luck: an interval needs at least "
                 f"{self.boot.dates_needed} at this step. Nothing here shows that the model beats the baselines."
             )
         elif not any(line.verdict == measures.BETTER for line in contests):
@@ -136,10 +136,10 @@ class Evaluation:
         settings, market, cutoffs = self.walk.settings, self.walk.market, self.scores["cutoff"]
         first, last = (format_time(instant, market.zone) for instant in (cutoffs.min(), cutoffs.max()))
         return (
-            f"{printable(self.walk.runtime.name)}: {counted(len(cutoffs), 'forecast')} of "
-            f"{counted(len(set(self.scores['symbol'])), 'symbol')} on {counted(self.boot.dates, 'date')}, {first} to "
+            f"{printable(self.walk.runtime.name)}: {plural(len(cutoffs), 'forecast')} of "
+            f"{plural(len(set(self.scores['symbol'])), 'symbol')} on {plural(self.boot.dates, 'date')}, {first} to "
             f"{last}\nbars of {describe_size(market.bar_size)}, lookback {settings.lookback}, horizon "
-            f"{settings.horizon}, {counted(settings.samples, 'path')}, a cutoff every {counted(self.step, 'bar')}"
+            f"{settings.horizon}, {plural(settings.samples, 'path')}, a cutoff every {plural(self.step, 'bar')}"
         )
 
     def __str__(self) -> str:
@@ -170,7 +170,7 @@ class Evaluation:
         walk, cutoffs = self.walk, self.scores["cutoff"]
         report = {
             "model": walk.runtime.name,
-            "is_demo": walk.runtime.is_demo,
+            "is_demo": walk.runtime.label.is_demo,
             "settings": asdict(walk.settings) | {"step": self.step, "calibrated": bool(walk.calibration)},
             "bar_size": describe_size(walk.market.bar_size),
             "price_limit": walk.market.price_limit,

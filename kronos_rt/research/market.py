@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from kronos_rt.calibration import describe_size, same_size
 from kronos_rt.data.cleaning import is_filler
 from kronos_rt.data.clock import DAY, format_instant, to_instant
-from kronos_rt.data.reading import to_series
 from kronos_rt.data.series import MIN_BARS, VOLUME, Series
-from kronos_rt.data.sheet import ReadOptions
 from kronos_rt.errors import DataError, OptionError
+from kronos_rt.forecast.calibration import describe_size, same_size
+from kronos_rt.forecast.universe import cutoff_instant
+from kronos_rt.io.readers.reading import to_series
+from kronos_rt.io.readers.sheet import ReadOptions
 from kronos_rt.research.outcomes import Outcomes, find_outcomes, infer_price_limit
-from kronos_rt.universe import cutoff_instant
 
 
 def read_universe(bars: Any, options: ReadOptions | None = None) -> list[Series]:
@@ -81,7 +81,7 @@ def parse_time(name: str, when: Any, zone: str | None, opening: bool = False) ->
 
 
 @dataclass(eq=False)
-class Track:
+class SymbolBars:
     """One symbol of a study. It is all that a worker needs, besides the model, to forecast and score that symbol."""
 
     series: Series
@@ -123,7 +123,7 @@ class Market:
             if not (universe := [cut for series in universe if len((cut := series.until(last)).instants)]):
                 raise DataError(f"there are no bars up to `end`, {end}")
         self.clean, self.adjusted = bool(clean), bool(adjusted)
-        self.tracks = [Track(series, 0.0, self.clean, self.adjusted) for series in universe]
+        self.tracks = [SymbolBars(series, 0.0, self.clean, self.adjusted) for series in universe]
         self.timeline = np.unique(np.concatenate([track.traded for track in self.tracks]))
         self._sized = [track for track in self.tracks if len(track.traded) >= MIN_BARS] or self.tracks
         self.bar_size = int(np.quantile([track.bar_size for track in self._sized], 0.5, method="lower"))
@@ -147,7 +147,7 @@ class Market:
         ends = [track.traded[-1 - ahead] for track in self.tracks if len(track.traded) > ahead]
         return int(self.timeline.searchsorted(max(ends))) if ends else -1
 
-    def cutoffs_of(self, track: Track, places: range) -> np.ndarray:
+    def cutoffs_of(self, track: SymbolBars, places: range) -> np.ndarray:
         """The cutoffs, among places on the timeline, at which a symbol has a history that has just grown."""
         at = np.arange(places.start, places.stop, places.step)
         cutoffs, earlier = self.timeline[at], self.timeline[np.maximum(at - places.step, 0)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from kronos_rt.calibration import ewma_volatility
+from kronos_rt.forecast.calibration import ewma_volatility
 
 
 def crps(samples: np.ndarray, actual: np.ndarray | float) -> np.ndarray:

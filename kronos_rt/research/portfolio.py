@@ -9,8 +9,8 @@ import numpy as np
 from kronos_rt.data.clock import DAY, to_wall
 from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN
 from kronos_rt.errors import OptionError
-from kronos_rt.options import whole_number
-from kronos_rt.research.market import Market, Track
+from kronos_rt.forecast.settings import whole_number
+from kronos_rt.research.market import Market, SymbolBars
 
 MAX_CELLS = 100_000_000  # bars x symbols, of some 40 bytes each
 _SMALLEST_LIMIT = 0.05  # of the daily price limits in use, which differ from stock to stock
@@ -55,7 +55,7 @@ class Panel(NamedTuple):
         return panel
 
 
-def _locked(track: Track, bars: np.ndarray) -> np.ndarray:
+def _locked(track: SymbolBars, bars: np.ndarray) -> np.ndarray:
     """Bars that traded at one price only, a limit's move from the day before's close. Nobody could join the queue."""
     days = to_wall(track.outcomes.instants, track.series.zone) // DAY
     yesterday = days.searchsorted(days) - 1

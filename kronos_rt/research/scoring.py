@@ -5,10 +5,10 @@ import zlib
 import numpy as np
 import pyarrow as pa
 
-from kronos_rt.calibration import misses
 from kronos_rt.data.series import CLOSE
+from kronos_rt.forecast.calibration import misses
 from kronos_rt.research import metrics
-from kronos_rt.research.shards import Batch
+from kronos_rt.research.shards import ShardForecasts
 
 MODEL, LAST_CLOSE, RANDOM_WALK, EWMA = "model", "last close", "random walk", "EWMA"
 # Two rules that look skilled and need not be. One gains from any rising market. The other calls a return to the
@@ -22,10 +22,10 @@ _LEVELS = np.concatenate([(1 - BANDS) / 2, (1 + BANDS) / 2])
 _RANKS = np.round(_LEVELS * (_WALKS + 1)).astype(int) - 1  # Weibull's quantiles of that many need no interpolation
 
 
-def score_batch(batch: Batch) -> pa.Table:
+def score_batch(batch: ShardForecasts) -> pa.Table:
     """A row for each window whose outcome is whole and whose prices are positive, as returns need."""
     forecast, horizon = batch.forecast, batch.forecast.settings.horizon
-    histories = [origin.history.values[:, CLOSE] for origin in forecast.origins]
+    histories = [origin.history.values[:, CLOSE] for origin in forecast.inputs]
     positive = np.array([closes.min() > 0 for closes in histories])
     kept = np.flatnonzero(positive & (batch.actual.values[..., :4] > 0).all((1, 2))).tolist()
     if not kept:
@@ -33,7 +33,7 @@ def score_batch(batch: Batch) -> pa.Table:
     last, bars = forecast.last_close[kept], batch.actual.values[kept, :, :4]
     closes = bars[..., CLOSE]
     columns = {
-        "symbol": np.array([forecast.origins[i].symbol or "" for i in kept]),
+        "symbol": np.array([forecast.inputs[i].symbol or "" for i in kept]),
         "cutoff": batch.cutoffs[kept],
         "until": batch.actual.instants[kept, -1],
         "splits": np.take(batch.actual.splits, kept),
@@ -60,7 +60,7 @@ def score_batch(batch: Batch) -> pa.Table:
     for name, walk in WALKS.items():
         errors, quantiles, volatility = [], [], []
         for i, actual in zip(kept, closes, strict=True):
-            key = forecast.settings.seed, zlib.crc32(repr(forecast.origins[i].symbol).encode()), int(batch.cutoffs[i])
+            key = forecast.settings.seed, zlib.crc32(repr(forecast.inputs[i].symbol).encode()), int(batch.cutoffs[i])
             walks = walk(histories[i], horizon, _WALKS, np.random.default_rng([part % 2**64 for part in key]))
             volatility.append(metrics.realised_volatility(walks.T, histories[i][-1]).mean())
             walks.sort()

@@ -13,13 +13,13 @@ from pyarrow import parquet
 
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.files import atomic, user_path
-from kronos_rt.forecast import Correction, Forecast, LeftOut
-from kronos_rt.options import Settings
-from kronos_rt.origin import sample_paths, usable_history
-from kronos_rt.research.market import Track, format_time
+from kronos_rt.forecast.inputs import sample_paths, usable_history
+from kronos_rt.forecast.result import Correction, Forecast, LeftOut
+from kronos_rt.forecast.settings import Settings
+from kronos_rt.forecast.universe import Selection, plan
+from kronos_rt.io.files import atomic, user_path
+from kronos_rt.research.market import SymbolBars, format_time
 from kronos_rt.research.outcomes import Ahead
-from kronos_rt.universe import Selection, plan
 
 FORMAT_VERSION = 1
 MANIFEST = "_run.json"  # Parquet readers pass over a name with an underscore, so the folder reads as one table
@@ -29,7 +29,7 @@ _SHARD_BARS = 1_000_000  # of history and of paths together: 48 MB
 Shard = list[tuple[int, np.ndarray]]  # positions among a market's tracks, each with some of its cutoffs
 
 
-class Batch(NamedTuple):
+class ShardForecasts(NamedTuple):
     """A shard's forecasts, and what came of them. The first dimension is the window."""
 
     forecast: Forecast
@@ -53,23 +53,23 @@ class Tally(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class ShardTask:
     """What to do at each cutoff. Paths are reduced shard by shard, so memory does not grow with the cutoffs."""
 
     settings: Settings
     calendar: str | None
     correction: Correction | None
-    reduce: Callable[[Batch], pa.Table]
+    reduce: Callable[[ShardForecasts], pa.Table]
 
     def run(
         self,
         engine: Engine,
-        tracks: Sequence[Track],
+        tracks: Sequence[SymbolBars],
         cutoffs: Sequence[np.ndarray],
         progress: Callable[[int], object] | None = None,
     ) -> pa.Table:
         """One shard's rows, with its `Tally`."""
-        settings, origins, kept, actual, tally = self.settings, [], [], [], Tally()
+        settings, inputs, kept, actual, tally = self.settings, [], [], [], Tally()
         for track, instants in zip(tracks, cutoffs, strict=True):
             for cutoff in instants.tolist():
                 past = track.series.until(cutoff)  # nothing later reaches the forecast
@@ -80,17 +80,17 @@ class Job:
                     reason = LeftOut(past.symbol, f"at {format_time(cutoff, past.zone)}, {error}")
                     tally = tally.plus(Tally(0, 1, str(reason)))
                     continue
-                origins.append(origin)
+                inputs.append(origin)
                 kept.append(cutoff)
                 actual.append(track.outcomes.after(int(history.instants[-1]), cutoff, settings.horizon))
         table = pa.table({})
-        if origins:
-            names: list[str | int] = [0 if origin.symbol is None else origin.symbol for origin in origins]
-            paths = sample_paths(engine, origins, settings, progress, names)
-            forecast = Forecast(paths, origins, engine.name, engine.is_demo, settings, correction=self.correction)
+        if inputs:
+            names: list[str | int] = [0 if origin.symbol is None else origin.symbol for origin in inputs]
+            paths = sample_paths(engine, inputs, settings, progress, names)
+            forecast = Forecast(paths, inputs, engine.label, settings, correction=self.correction)
             ahead = Ahead._make(map(np.array, zip(*actual, strict=True)))
-            table = self.reduce(Batch(forecast, np.array(kept), ahead))
-        return table.replace_schema_metadata({"tally": json.dumps(tally._replace(forecasts=len(origins)))})
+            table = self.reduce(ShardForecasts(forecast, np.array(kept), ahead))
+        return table.replace_schema_metadata({"tally": json.dumps(tally._replace(forecasts=len(inputs)))})
 
 
 def shard_size(settings: Settings) -> int:

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from kronos_rt.data.reading import read_table
 from kronos_rt.data.scaling import statistics
 from kronos_rt.data.series import AMOUNT, CLOSE, COLUMNS, VOLUME, History
-from kronos_rt.data.table import labels, timestamps
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast import DEMO_NOTE
-from kronos_rt.options import MAX_BARS, Settings, settle, whole_number
-from kronos_rt.origin import Origin, sample_paths
-from kronos_rt.progress import progress_bar
+from kronos_rt.forecast.inputs import ForecastInput, sample_paths
+from kronos_rt.forecast.settings import MAX_BARS, Settings, resolve_settings, whole_number
+from kronos_rt.forecast.universe import plan, require_some, select
+from kronos_rt.io.progress import progress_bar
+from kronos_rt.io.readers.reading import read_table
+from kronos_rt.io.readers.table import labels, timestamps
 from kronos_rt.research.shards import shard_size
-from kronos_rt.universe import plan, require_some, select
 
 if TYPE_CHECKING:
     from kronos_rt.runtime import Runtime
@@ -50,7 +49,7 @@ def simulate(
     """
     length = whole_number("length", length, 1)
     horizon = max(min(_LINK, runtime.context // 4), 1) if horizon is None else horizon
-    settings = settle(runtime.engine, horizon=horizon, preset=preset, **sampling)
+    settings = resolve_settings(runtime.engine, horizon=horizon, preset=preset, **sampling)
     table = read_table(bars)
     if (total := (len(table.bounds) - 1) * settings.samples * length) > MAX_BARS:
         raise OptionError(f"symbols x `samples` x `length` is {total:,} bars, and one run holds at most {MAX_BARS:,}")
@@ -73,11 +72,15 @@ def simulate(
     columns["timestamp"] = timestamps(np.concatenate([start.future[:length] for start in starts]), table.zone)
     given = COLUMNS if {"volume", "amount"} & table.numbers.keys() else COLUMNS[:4]
     frame = pd.DataFrame(columns | dict(zip(given, values.reshape(-1, 6).T, strict=False)))
-    return frame.assign(note=DEMO_NOTE) if runtime.is_demo else frame
+    return frame.assign(**runtime.label.fields)
 
 
 def _fill(
-    engine: Engine, starts: list[Origin], settings: Settings, out: np.ndarray, advance: Callable[[int], None] | None
+    engine: Engine,
+    starts: list[ForecastInput],
+    settings: Settings,
+    out: np.ndarray,
+    advance: Callable[[int], None] | None,
 ) -> None:
     """Fill `out` [series, length, 6]. Sampled bars are not cleaned: a jump that the model drew is meant."""
     names: list[str | int] = [0 if start.symbol is None else start.symbol for start in starts]
@@ -97,7 +100,7 @@ class _Chain:
     real history's moves, wicks and volumes. Moves are logarithmic where prices are positive, so that they stay so.
     """
 
-    def __init__(self, start: Origin, lookback: int) -> None:
+    def __init__(self, start: ForecastInput, lookback: int) -> None:
         self.start, self.lookback, self.instants = start, lookback, start.history.instants
         self.bars = bars = start.history.values.copy()
         self.positive = bars[:, :4].min() > 0
@@ -108,7 +111,7 @@ class _Chain:
         bars[:, :4] -= self.level
         self.real, self.sizes = statistics(bars), np.abs(_parts(bars)).mean(1, keepdims=True)
 
-    def origin(self, link: slice) -> Origin:
+    def origin(self, link: slice) -> ForecastInput:
         history = History(self.instants, self.bars)
         return self.start._replace(history=history, stats=statistics(self.bars), future=self.start.future[link])
 

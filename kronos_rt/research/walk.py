@@ -12,16 +12,17 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from kronos_rt.calibration import Calibration, checked_correction, open_calibration
+from kronos_rt.data.messages import plural
 from kronos_rt.data.series import COLUMNS, MIN_BARS
-from kronos_rt.data.table import timestamps
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast import DEMO_NOTE, QUANTILES, counted, quantile_levels
-from kronos_rt.options import settle, whole_number
-from kronos_rt.progress import progress_bar
+from kronos_rt.forecast.calibration import Calibration, checked_correction, open_calibration
+from kronos_rt.forecast.result import QUANTILES, quantile_levels
+from kronos_rt.forecast.settings import resolve_settings, whole_number
+from kronos_rt.io.progress import progress_bar
+from kronos_rt.io.readers.table import timestamps
 from kronos_rt.research.cluster import run_remotely
 from kronos_rt.research.market import Market, format_time, parse_time
-from kronos_rt.research.shards import Batch, Job, Shard, ShardFolder, Tally, cut_shards, shard_size
+from kronos_rt.research.shards import Shard, ShardFolder, ShardForecasts, ShardTask, Tally, cut_shards, shard_size
 
 if TYPE_CHECKING:
     from kronos_rt.runtime import Runtime
@@ -50,7 +51,7 @@ class Walk:
         progress: bool = True,
         **sampling: Any,
     ) -> None:
-        self.runtime, self.settings = runtime, settle(runtime.engine, **sampling)
+        self.runtime, self.settings = runtime, resolve_settings(runtime.engine, **sampling)
         self.settings.check_size(1)
         self.market = market = Market(bars, end, price_limit, clean, adjusted)
         self.start = None if start is None else parse_time("start", start, market.zone, opening=True)
@@ -59,7 +60,7 @@ class Walk:
             market.check_one_size()
         self.correction = checked_correction(self.calibration, runtime.engine, self.settings, market.bar_size)
         self.calendar, self.scheduler, self.resume, self.progress = calendar, scheduler, resume, progress
-        self.notes = [f"{runtime.name} is a {DEMO_NOTE}"] * runtime.is_demo
+        self.notes = runtime.label.notes
 
     def places(self, windows: int | None = None, step: int | None = None, ahead: int | None = None) -> range:
         """Where on the timeline the cutoffs are: every `step` bars, back from the last that has `ahead` after it."""
@@ -78,12 +79,14 @@ class Walk:
         count = max(available, 1) if windows is None else whole_number("windows", windows, 1)
         if count > available:
             raise (OptionError if available else DataError)(
-                f"the bars hold {counted(available, 'window')} at a `step` of {step}{since}"
+                f"the bars hold {plural(available, 'window')} at a `step` of {step}{since}"
                 + (f", not {count:,}" if available else f": one needs {MIN_BARS} bars of history and {ahead} ahead")
             )
         return range(last - (count - 1) * step, last + 1, step)
 
-    def run(self, places: range, task: str, reduce_batch: Callable[[Batch], pa.Table]) -> tuple[pa.Table, Tally]:
+    def run(
+        self, places: range, task: str, reduce_batch: Callable[[ShardForecasts], pa.Table]
+    ) -> tuple[pa.Table, Tally]:
         """What `reduce_batch` makes of every forecast, by symbol and then cutoff. `task` names it for `resume`."""
         market, settings = self.market, self.settings
         cutoffs = [market.cutoffs_of(track, places) for track in market.tracks]
@@ -99,7 +102,7 @@ class Walk:
         waiting = {i: shard for i, shard in shards.items() if i not in done}
         if done:
             log.info("%s holds %d of the %d shards", self.resume, len(done), len(shards))
-        job = Job(settings, self.calendar, self.correction, reduce_batch)
+        job = ShardTask(settings, self.calendar, self.correction, reduce_batch)
         for index, table in self._results(job, waiting):
             if folder:
                 folder.write(index, table)
@@ -113,13 +116,13 @@ class Walk:
             str(track.series.symbol) for track, own in zip(market.tracks, cutoffs, strict=True) if not len(own)
         ]:
             names = ", ".join(absent[:5]) + ", ..." * (len(absent) > 5)
-            self.notes.append(f"left out {counted(len(absent), 'symbol')} with no history at any cutoff: {names}")
+            self.notes.append(f"left out {plural(len(absent), 'symbol')} with no history at any cutoff: {names}")
         if tally.skipped:
-            self.notes.append(f"skipped {counted(tally.skipped, 'window')}, such as {tally.reason}")
+            self.notes.append(f"skipped {plural(tally.skipped, 'window')}, such as {tally.reason}")
         tables = [table.replace_schema_metadata() for table in tables if table.num_columns]
         return pa.concat_tables(tables or [pa.table({})]), tally
 
-    def _results(self, job: Job, shards: dict[int, Shard]) -> Iterator[tuple[int, pa.Table]]:
+    def _results(self, job: ShardTask, shards: dict[int, Shard]) -> Iterator[tuple[int, pa.Table]]:
         tracks, tokens = self.market.tracks, job.settings.samples * job.settings.horizon
         sizes = {index: tokens * sum(len(cutoffs) for _, cutoffs in shard) for index, shard in shards.items()}
         with progress_bar(sum(sizes.values()), "Walking forward", self.progress) as advance:
@@ -143,7 +146,7 @@ class Walk:
             "task": task,
             "bars": market.digest(),
             "cutoffs": [places.start, places.stop, places.step],
-            "model": [runtime.engine.model.fingerprint, runtime.context, runtime.is_demo],
+            "model": [runtime.engine.model.fingerprint, runtime.context, runtime.label.is_demo],
             "backend": [runtime.backend, runtime.loaded_with.get("precision")],
             "settings": asdict(self.settings),
             "calendar": self.calendar,
@@ -166,14 +169,14 @@ def walk_forward(
     levels = quantile_levels(quantiles).tolist()
     walk = Walk(runtime, bars, **options)
     table, _ = walk.run(walk.places(windows, step), f"rows with quantiles {levels}", partial(_rows, levels))
-    for note in walk.notes[runtime.is_demo :]:
+    for note in walk.notes[len(runtime.label.notes) :]:
         log.warning("%s", note)
     return table.to_pandas(self_destruct=True, split_blocks=False)
 
 
-def _rows(levels: list[float], batch: Batch) -> pa.Table:
+def _rows(levels: list[float], batch: ShardForecasts) -> pa.Table:
     forecast, actual = batch.forecast, batch.actual
-    frame, zone = forecast.to_frame(levels), forecast.origins[0].zone
+    frame, zone = forecast.to_frame(levels), forecast.inputs[0].zone
     cutoffs = timestamps(np.repeat(batch.cutoffs, forecast.settings.horizon), zone)
     frame.insert(int("symbol" in frame), "cutoff", cutoffs)
     outcomes = {f"actual_{name}": column for name, column in zip(COLUMNS, actual.values.reshape(-1, 6).T, strict=True)}

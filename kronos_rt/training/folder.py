@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from kronos_rt.errors import ModelError, OptionError
-from kronos_rt.files import atomic
+from kronos_rt.io.files import atomic
 from kronos_rt.model import sources, storage
 
 FORMAT_VERSION = 1

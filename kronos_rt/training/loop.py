@@ -15,7 +15,7 @@ from kronos_rt.model.predictor import PredictorLoss
 from kronos_rt.model.tokenizer import TokenizerLoss
 from kronos_rt.training.folder import Progress, RunFolder
 from kronos_rt.training.recipe import Recipe
-from kronos_rt.training.windows import VOLUME_DROPOUT, Batch, Split
+from kronos_rt.training.windows import VOLUME_DROPOUT, Split, TrainingBatch
 
 Loss = PredictorLoss | TokenizerLoss
 
@@ -26,10 +26,10 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
 
 
 @dataclass
-class Stage:
+class TrainingStage:
     name: str
     module: torch.nn.Module
-    loss: Callable[[Batch], Loss]
+    loss: Callable[[TrainingBatch], Loss]
     keep: Callable[[], None]  # writes the module out, as the best so far
     steps: int
     rate: float
@@ -54,7 +54,7 @@ def make_optimiser(module: torch.nn.Module, rate: float, weight_decay: float) ->
     return torch.optim.AdamW(groups, rate, betas=(0.9, 0.95), fused=True)
 
 
-def fit(stage: Stage, split: Split, recipe: Recipe, folder: RunFolder, show: bool) -> None:
+def fit(stage: TrainingStage, split: Split, recipe: Recipe, folder: RunFolder, show: bool) -> None:
     """Train a stage to its last step, from wherever the folder says that it had got to."""
     optimiser = make_optimiser(stage.module, stage.rate, stage.weight_decay)
     if stage.name in folder.stages:
@@ -103,7 +103,7 @@ def fit(stage: Stage, split: Split, recipe: Recipe, folder: RunFolder, show: boo
 
 
 @torch.no_grad()
-def validate(stage: Stage, batches: list[Batch], seed: int) -> tuple[float, float]:
+def validate(stage: TrainingStage, batches: list[TrainingBatch], seed: int) -> tuple[float, float]:
     """The mean coarse and fine loss for each scored bar."""
     stage.module.eval()
     torch.manual_seed(seed)
@@ -113,7 +113,9 @@ def validate(stage: Stage, batches: list[Batch], seed: int) -> tuple[float, floa
     return coarse, fine
 
 
-def _step(stage: Stage, optimiser: torch.optim.Optimizer, batch: Batch, progress: Progress) -> np.ndarray:
+def _step(
+    stage: TrainingStage, optimiser: torch.optim.Optimizer, batch: TrainingBatch, progress: Progress
+) -> np.ndarray:
     if not stage.module.training:
         stage.module.train()
     for group in optimiser.param_groups:
@@ -130,7 +132,7 @@ def _step(stage: Stage, optimiser: torch.optim.Optimizer, batch: Batch, progress
     return np.array([coarse, fine])
 
 
-def _check_finite(value: float, what: str, stage: Stage, progress: Progress) -> None:
+def _check_finite(value: float, what: str, stage: TrainingStage, progress: Progress) -> None:
     if not math.isfinite(value):
         option = "learning_rate" if stage.name == "predictor" else "tokenizer_learning_rate"
         kept = "" if progress.best is None else f" The best weights, of step {progress.best_step}, are kept."

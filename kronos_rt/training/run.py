@@ -12,7 +12,7 @@ import torch
 
 from kronos_rt.data.series import MIN_BARS, Series
 from kronos_rt.errors import BackendError, OptionError
-from kronos_rt.files import user_path
+from kronos_rt.io.files import user_path
 from kronos_rt.model import storage
 from kronos_rt.model.checkpoint import Checkpoint, check_pair, load_checkpoint, write_checkpoint
 from kronos_rt.model.config import SIZES
@@ -21,9 +21,9 @@ from kronos_rt.model.sources import TOKENIZER
 from kronos_rt.model.tokenizer import KronosTokenizer, TokenizerLoss
 from kronos_rt.training import head_start
 from kronos_rt.training.folder import RunFolder
-from kronos_rt.training.loop import Stage, fit
+from kronos_rt.training.loop import TrainingStage, fit
 from kronos_rt.training.recipe import Recipe
-from kronos_rt.training.windows import Batch, Shape, split_by_date
+from kronos_rt.training.windows import Shape, TrainingBatch, split_by_date
 
 _CODE_TOKENS, _CODE_STRIDE = 4096, 16  # neighbouring bars are alike, so the code is taught on every sixteenth
 _MOST_CODE_STEPS = 12_000
@@ -101,16 +101,16 @@ class _Run:
         weights = _digest(tensor for tensors in given for tensor in tensors.values()) if given else None
         self.folder = RunFolder(output, {"recipe": asdict(recipe), "bars": bars, "weights": weights})
 
-    def plan(self) -> dict[str, Callable[[], Stage]]:
-        stages: dict[str, Callable[[], Stage]] = {"code": self.code_stage} if self.code_steps else {}
+    def plan(self) -> dict[str, Callable[[], TrainingStage]]:
+        stages: dict[str, Callable[[], TrainingStage]] = {"code": self.code_stage} if self.code_steps else {}
         if self.recipe.trains("tokenizer"):
             stages["tokenizer"] = self.tokenizer_stage
         if self.recipe.trains("predictor"):
             stages["predictor"] = self.predictor_stage
         return stages
 
-    def code_stage(self) -> Stage:
-        def loss(batch: Batch) -> TokenizerLoss:
+    def code_stage(self) -> TrainingStage:
+        def loss(batch: TrainingBatch) -> TokenizerLoss:
             bars = self._tensor(batch.bars).flatten(0, 1)
             offset = int(torch.randint(_CODE_STRIDE, ()))
             return head_start.code_loss(self.tokenizer, bars[offset::_CODE_STRIDE])
@@ -118,9 +118,11 @@ class _Run:
         head_start.prepare_for_code(self.tokenizer)
         rate = self.recipe.tokenizer_learning_rate or 0.2 / self.tokenizer.config.d_model
         keep = self._keep_tokenizer
-        return Stage("code", self.tokenizer, loss, keep, self.code_steps, rate, 0.0, _CODE_TOKENS, True, _CODE_STRIDE)
+        return TrainingStage(
+            "code", self.tokenizer, loss, keep, self.code_steps, rate, 0.0, _CODE_TOKENS, True, _CODE_STRIDE
+        )
 
-    def tokenizer_stage(self) -> Stage:
+    def tokenizer_stage(self) -> TrainingStage:
         tokenizer, recipe = self.tokenizer, self.recipe
         if self.code_steps:
             # A straight-through gradient assumes that a bit's worth is the same everywhere. In a Gray code it
@@ -130,12 +132,14 @@ class _Run:
         rate = recipe.tokenizer_learning_rate or (1e-3 if recipe.is_new_tokenizer and not self.code_steps else 1e-4)
         steps = recipe.tokenizer_steps or max(self.steps // (10 if self.code_steps else 2), 1)
 
-        def loss(batch: Batch) -> TokenizerLoss:
+        def loss(batch: TrainingBatch) -> TokenizerLoss:
             return tokenizer.loss(self._tensor(batch.bars))
 
-        return Stage("tokenizer", tokenizer, loss, self._keep_tokenizer, steps, rate, 0.01, recipe.batch_tokens, True)
+        return TrainingStage(
+            "tokenizer", tokenizer, loss, self._keep_tokenizer, steps, rate, 0.01, recipe.batch_tokens, True
+        )
 
-    def predictor_stage(self) -> Stage:
+    def predictor_stage(self) -> TrainingStage:
         recipe = self.recipe
         self.tokenizer.eval()
         if self.start:
@@ -144,7 +148,7 @@ class _Run:
             predictor = self._new_predictor().to(self.device)
         mixed = recipe.precision == "bfloat16" or (recipe.precision == "auto" and _has_bfloat16(self.device))
 
-        def loss(batch: Batch) -> PredictorLoss:
+        def loss(batch: TrainingBatch) -> PredictorLoss:
             coarse, fine = self._encode(batch)
             # Validation scores the bars' likelihood, in the precision that a forecast uses.
             sampled = recipe.coarse == "sampled" and predictor.training
@@ -156,7 +160,7 @@ class _Run:
 
         rate, decay = recipe.rates(self.config.d_model, is_new=not self.start)
         rate = recipe.learning_rate or rate
-        return Stage("predictor", predictor, loss, keep, self.steps, rate, decay, recipe.batch_tokens, False)
+        return TrainingStage("predictor", predictor, loss, keep, self.steps, rate, decay, recipe.batch_tokens, False)
 
     def _new_predictor(self) -> Kronos:
         predictor = Kronos(**asdict(self.config))
@@ -168,7 +172,7 @@ class _Run:
         return predictor
 
     @torch.no_grad()
-    def _encode(self, batch: Batch) -> list[torch.Tensor]:
+    def _encode(self, batch: TrainingBatch) -> list[torch.Tensor]:
         return list(self.tokenizer.encode(self._tensor(batch.bars), half=True))
 
     def _keep_tokenizer(self) -> None:

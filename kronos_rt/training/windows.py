@@ -18,7 +18,7 @@ STAGNANT_BARS = MIN_BARS  # so no lookback has a flat close
 FEWEST_TRAINING_BARS, FEWEST_VALIDATION_BARS = 128, 16
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     bars: np.ndarray  # float32 [windows, lookback + horizon, 6], normalised by the lookback alone
     stamps: np.ndarray  # int8 [windows, lookback + horizon, 5]
     lookback: int
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
     horizon: int | None = None
 
 
-class Pool:
+class WindowSampler:
     """Clean stretches end to end. Only bars at or after `since` are targets; earlier ones can be a lookback."""
 
     def __init__(self, series: Sequence[Series], shape: Shape, since: int | None = None) -> None:
@@ -53,7 +53,9 @@ class Pool:
         self.starts, self.firsts, self.stops = np.array(spans, np.int64).reshape(-1, 3).T
         self.targets = int((self.stops - self.firsts).sum())
 
-    def draw(self, rng: np.random.Generator, tokens: int, volume_dropout: float = 0.0, mirror: bool = False) -> Batch:
+    def draw(
+        self, rng: np.random.Generator, tokens: int, volume_dropout: float = 0.0, mirror: bool = False
+    ) -> TrainingBatch:
         """Random windows of one shape, about `tokens` bars in all."""
         lookback, horizon = self._draw_shape(rng)
         count = max(round(tokens / (lookback + horizon)), 1)
@@ -66,7 +68,7 @@ class Pool:
         if mirror:
             flipped = rng.random(count) < 0.5
             bars[flipped, :, :VOLUME] = -bars[flipped][..., [OPEN, LOW, HIGH, CLOSE]]
-        return Batch(bars, self.stamps[rows], lookback)
+        return TrainingBatch(bars, self.stamps[rows], lookback)
 
     def _draw_shape(self, rng: np.random.Generator) -> tuple[int, int]:
         """A lookback and a horizon that fit a random target's stretch, so that short stretches get their share."""
@@ -82,8 +84,8 @@ class Pool:
 
 
 class Split(NamedTuple):
-    training: Pool
-    validation: Pool
+    training: WindowSampler
+    validation: WindowSampler
     cutoff: str  # when validation begins
 
 
@@ -101,8 +103,8 @@ def split_by_date(series: Sequence[Series], shape: Shape, validate_from: str | N
     else:
         cutoff = to_instant(validate_from, zone)
     # Cut first and clean after: the cleaning rules look at neighbours, and must not see past the cutoff either.
-    training = Pool([one.until(cutoff - 1) for one in series], shape)
-    split = Split(training, Pool(series, shape, cutoff), format_instant(cutoff, zone))
+    training = WindowSampler([one.until(cutoff - 1) for one in series], shape)
+    split = Split(training, WindowSampler(series, shape, cutoff), format_instant(cutoff, zone))
     for name, side, pool, fewest in (
         ("train", "before", split.training, FEWEST_TRAINING_BARS),
         ("validate", "from", split.validation, FEWEST_VALIDATION_BARS),

@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import kronos_rt
-from kronos_rt import progress
 from kronos_rt.cli.main import main
+from kronos_rt.io import progress
 from tests.data.bars import PRICES, known_bars
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kronos_rt.data.cleaning import recent_history, stretches
-from kronos_rt.data.reading import to_series
 from kronos_rt.data.series import Changes
+from kronos_rt.io.readers.reading import to_series
 from tests.data.bars import PRICES, known_bars
 
 VALUES = [*PRICES, "volume", "amount"]
@@ -187,5 +187,5 @@ def test_the_rules_take_little_from_real_markets(test_data):
 
 
 def test_a_streams_pieces_need_no_pandas():
-    code = "import sys, kronos_rt.forecast, kronos_rt.data.schedule; sys.exit('pandas' in sys.modules)"
+    code = "import sys, kronos_rt.forecast.result, kronos_rt.data.schedule; sys.exit('pandas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -7,8 +7,8 @@ import pytest
 
 from kronos_rt import DataError, OptionError
 from kronos_rt.data.clock import calendar_fields, format_instant, from_wall, to_instant, to_wall
-from kronos_rt.data.reading import to_series
 from kronos_rt.data.schedule import infer_schedule, timetable_instants
+from kronos_rt.io.readers.reading import to_series
 from tests.data.bars import PRICES, instants, known_bars
 
 NEW_YORK = "America/New_York"
@@ -60,7 +60,7 @@ TIMETABLES = {
 }
 
 
-def follows(times, cut, count, calendar=None):
+def is_suffix(times, cut, count, calendar=None):
     """Whether the timestamps after a cut are predicted from those before it."""
     known, zone = instants(times), times.tz and str(times.tz)
     predicted = infer_schedule(known[:cut], zone, calendar).after(known[cut - 1], count)
@@ -72,14 +72,14 @@ def test_timetables(name):
     times, least = TIMETABLES[name]
     count = min(len(times) // 4, 300)
     cuts = [*range(least, least + 9), *np.linspace(least, len(times) - count, 40, dtype=int)]
-    assert [str(times[cut - 1]) for cut in cuts if not follows(times, cut, count)] == []
+    assert [str(times[cut - 1]) for cut in cuts if not is_suffix(times, cut, count)] == []
 
 
 def test_a_weekday_market_repeats_the_hour_when_clocks_go_back():
     times = pd.date_range("2023-09-01", "2023-11-10", freq="15min", tz="Africa/Cairo")  # on a Thursday night
     times = times[times.day_of_week < 5]
     night = int(np.flatnonzero(times.tz_localize(None).duplicated())[0])
-    assert all(follows(times, cut, count) for cut in range(night - 24, night + 5) for count in (1, 3, 20))
+    assert all(is_suffix(times, cut, count) for cut in range(night - 24, night + 5) for count in (1, 3, 20))
 
 
 def test_holidays_and_missing_bars_in_the_history_do_not_recur():
@@ -87,7 +87,7 @@ def test_holidays_and_missing_bars_in_the_history_do_not_recur():
     keep = (np.random.default_rng(0).random(len(times)) > 0.05) & (times.normalize() != "2024-02-19")
     cut = times.searchsorted("2024-02-23 12:00")
     keep[cut - 1 :] = True
-    assert follows(times[keep], keep[:cut].sum(), 500)
+    assert is_suffix(times[keep], keep[:cut].sum(), 500)
 
 
 def test_the_filler_of_closed_hours_is_no_part_of_the_timetable():
@@ -102,18 +102,18 @@ def test_the_filler_of_closed_hours_is_no_part_of_the_timetable():
 def test_a_calendar_adds_holidays_and_half_days(zone):
     nyse = exchange_calendars.get_calendar("XNYS", start="2023-01-01", end="2024-12-31")
     days = nyse.sessions
-    assert all(follows(days.tz_localize(zone), cut, 100, "XNYS") for cut in range(20, 400, 19))
-    assert not follows(days, 200, 100)
+    assert all(is_suffix(days.tz_localize(zone), cut, 100, "XNYS") for cut in range(20, 400, 19))
+    assert not is_suffix(days, 200, 100)
     weeks = pd.DatetimeIndex(days.to_series().groupby(days.to_period("W")).max())[:-1]
-    assert follows(weeks, 20, 60, "XNYS")
+    assert is_suffix(weeks, 20, 60, "XNYS")
     bars = nyse.trading_index("2024-10-01", "2024-12-31", "5min", intervals=False, closed="left").tz_convert(NEW_YORK)
     bars = bars.tz_convert(zone) if zone else bars.tz_localize(None)
-    assert all(follows(bars, cut, 4000, "XNYS") for cut in (20, 78, 100, 900))
+    assert all(is_suffix(bars, cut, 4000, "XNYS") for cut in (20, 78, 100, 900))
 
 
 def test_a_calendar_reads_daily_epochs_on_the_exchanges_clock():
     days = exchange_calendars.get_calendar("XHKG", start="2023-01-01", end="2023-12-31").sessions
-    assert follows(days.tz_localize("Asia/Hong_Kong").tz_convert("UTC"), 50, 150, "XHKG")
+    assert is_suffix(days.tz_localize("Asia/Hong_Kong").tz_convert("UTC"), 50, 150, "XHKG")
 
 
 def test_bad_calendars_and_far_futures_are_errors():

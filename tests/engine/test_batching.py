@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine import planning
-from kronos_rt.engine.backends import open_engine
 from kronos_rt.engine.job import Sampling, Window, draw_uniforms
 from kronos_rt.errors import KronosError
 from tests.engine.windows import uniforms, window

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from kronos_rt.engine import backends
-from kronos_rt.engine.backends import open_engine
+from kronos_rt.backends import opening as backends
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import KronosError
 from tests.engine.windows import uniforms, window

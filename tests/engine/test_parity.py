@@ -9,7 +9,7 @@ import torch
 from model.kronos import auto_regressive_inference, top_k_top_p_filtering
 from scipy import stats
 
-from kronos_rt.engine.backends import open_engine
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.model.checkpoint import load_checkpoint, random_checkpoint
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig

@@ -5,7 +5,7 @@ import pytest
 
 from kronos_kernels.cpu import CpuKernels
 from kronos_kernels.reference import ReferenceKernels
-from kronos_rt.engine.backends import open_engine
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.compare import compare
 from kronos_rt.engine.job import Sampling
 from tests.engine.windows import uniforms, window

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from kronos_export import export
-from kronos_rt.engine.backends import open_engine
+from kronos_rt.backends.opening import open_engine
 
 
 @pytest.fixture(scope="session")

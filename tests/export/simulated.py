@@ -10,9 +10,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kronos_rt.engine.bundle.layout import OWN, UPDATED
-from kronos_rt.engine.bundle.ort import import_onnxruntime
-from kronos_rt.engine.bundle.trt_builder import profile
+from kronos_rt.backends.bundle.layout import OWN, UPDATED
+from kronos_rt.backends.bundle.ort import import_onnxruntime
+from kronos_rt.backends.bundle.trt_builder import profile
 
 
 class Cuda:

@@ -9,11 +9,12 @@ import onnx
 import pytest
 
 import kronos_rt
-from kronos_export import export, forecast, verify
-from kronos_export.kernels import OnnxKernels
+from kronos_export import export, verify
+from kronos_export.onnx import forecast
+from kronos_export.onnx.kernels import OnnxKernels
+from kronos_rt.backends.bundle.layout import GRAPH_FILES
+from kronos_rt.backends.bundle.manifest import FILES, read_manifest
 from kronos_rt.cli.main import main
-from kronos_rt.engine.bundle.layout import GRAPH_FILES
-from kronos_rt.engine.bundle.manifest import FILES, read_manifest
 from kronos_rt.engine.forward import Forward
 from kronos_rt.errors import BackendError, ModelError, OptionError
 from kronos_rt.model.checkpoint import random_checkpoint, save_checkpoint

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from kronos_export.kernels import OnnxKernels
-from kronos_export.values import op
-from kronos_export.writer import WeightFile, to_model
+from kronos_export.onnx.kernels import OnnxKernels
+from kronos_export.onnx.values import op
+from kronos_export.onnx.writer import WeightFile, to_model
 from kronos_kernels.reference import ReferenceKernels
-from kronos_rt.engine.bundle.layout import WEIGHTS
-from kronos_rt.engine.bundle.ort import open_session
+from kronos_rt.backends.bundle.layout import WEIGHTS
+from kronos_rt.backends.bundle.ort import open_session
 from tests.kernels.cases import CASES, assert_matches, attention, evaluate
 
 

@@ -13,9 +13,9 @@ import pytest
 
 import kronos_rt
 from kronos_export import export
-from kronos_rt.engine.backends import open_engine
-from kronos_rt.engine.bundle import ort
-from kronos_rt.engine.bundle.manifest import FILES, read_manifest
+from kronos_rt.backends.bundle import ort
+from kronos_rt.backends.bundle.manifest import FILES, read_manifest
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling, Window
 from kronos_rt.errors import BackendError, ModelError, OptionError
 from kronos_rt.model.checkpoint import random_checkpoint

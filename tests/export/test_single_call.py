@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kronos_export import scaling as nodes
-from kronos_export.values import placeholder
-from kronos_export.writer import to_model
+from kronos_export.onnx import scaling as nodes
+from kronos_export.onnx.values import placeholder
+from kronos_export.onnx.writer import to_model
+from kronos_rt.backends.bundle.ort import open_session
 from kronos_rt.data import scaling
 from kronos_rt.data.clock import calendar_fields
-from kronos_rt.engine.bundle.ort import open_session
 from kronos_rt.engine.job import draw_uniforms
 from kronos_rt.runtime import Runtime
 from tests.export.equality import assert_same_paths

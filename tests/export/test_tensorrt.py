@@ -13,11 +13,11 @@ import pytest
 
 import kronos_rt
 from kronos_export import export
-from kronos_rt.engine.backends import open_engine
-from kronos_rt.engine.bundle import cuda, trt_builder
-from kronos_rt.engine.bundle.layout import STAGES
-from kronos_rt.engine.bundle.manifest import read_manifest
-from kronos_rt.engine.bundle.trt_builder import Library, load_engines
+from kronos_rt.backends.bundle import cuda, trt_builder
+from kronos_rt.backends.bundle.layout import STAGES
+from kronos_rt.backends.bundle.manifest import read_manifest
+from kronos_rt.backends.bundle.trt_builder import Library, load_engines
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import BackendError
 from kronos_rt.model.checkpoint import random_checkpoint

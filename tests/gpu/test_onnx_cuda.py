@@ -3,9 +3,9 @@
 import pytest
 
 from kronos_export import export, verify
-from kronos_rt.engine.backends import open_engine
-from kronos_rt.engine.bundle import cuda
-from kronos_rt.engine.bundle.ort import CUDA, import_onnxruntime
+from kronos_rt.backends.bundle import cuda
+from kronos_rt.backends.bundle.ort import CUDA, import_onnxruntime
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.export.equality import assert_equal_engines, assert_equal_streams
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from kronos_export import export
-from kronos_rt.engine.backends import open_engine
-from kronos_rt.engine.bundle import cuda
-from kronos_rt.engine.bundle.trt_builder import Library
+from kronos_rt.backends.bundle import cuda
+from kronos_rt.backends.bundle.trt_builder import Library
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import BackendError
 from kronos_rt.model.checkpoint import random_checkpoint

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kronos_rt
-from kronos_rt.engine.backends import open_engine
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.compare import compare
 from kronos_rt.engine.job import Sampling
 from kronos_rt.model.checkpoint import random_checkpoint

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from kronos_rt.engine.backends import open_engine
+from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.compare import compare
 from kronos_rt.engine.job import Sampling
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.engine.windows import uniforms, window
 from tests.gpu.device import needs_card
-from tests.triton.cards import host_setting
+from tests.kernels.triton.cards import host_setting
 
 pytestmark = needs_card
 JOBS = [([window(40 + 31 * seed, 6, seed)], uniforms(1, 1 + seed % 4, 6, seed), Sampling()) for seed in range(8)]

@@ -44,8 +44,8 @@ def attention(k, rng, heads, size, lengths, paths, counts, fine=False):
     angles = np.outer(np.arange(history + sum(counts)), 10_000.0 ** -np.linspace(0, 1, size // 2))
     rotary = k.constant(np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32) * np.float32(size**-0.25))
     prefix = k.cache(series + 1, 1, heads, history, size)
-    own = k.cache(series + 1, paths + 1, heads, max(sum(counts), 1), size, follows=True)
-    slots, zero, shared = ints(k, np.arange(series, 0, -1)), ints(k, [0] * series), ints(k, lengths)
+    suffix = k.cache(series + 1, paths + 1, heads, max(sum(counts), 1), size, is_suffix=True)
+    slots, zero, prefix_length = ints(k, np.arange(series, 0, -1)), ints(k, [0] * series), ints(k, lengths)
     past = k.constant(normal(rng, series, 1, history, width))
     news = [k.constant(normal(rng, series, paths, count, width)) for count in counts]
     starts = [ints(k, [start] * series) for start in np.cumsum([0, *counts])]
@@ -57,19 +57,19 @@ def attention(k, rng, heads, size, lengths, paths, counts, fine=False):
     def self_attention():
         span = Span(slots, zero, zero)
         q, written = k.qkv(past, weights, rotary, prefix, span)
-        results, mine = [q, k.attention(q, written, None, span)], own
+        results, mine = [q, k.attention(q, written, None, span)], suffix
         for x, start in zip(news, starts, strict=False):
-            span = Span(slots, shared, start)
+            span = Span(slots, prefix_length, start)
             q, mine = k.qkv(x, weights, rotary, mine, span)
             results += [q, k.attention(q, mine, written, span)]
         return results
 
     def fine_attention():
-        written, mine = k.kv(past, weights, prefix, Span(slots, zero, zero)), own
-        results = [k.fine_attention(table, ids, mine, written, Span(slots, shared, zero))]
+        written, mine = k.kv(past, weights, prefix, Span(slots, zero, zero)), suffix
+        results = [k.fine_attention(table, ids, mine, written, Span(slots, prefix_length, zero))]
         for x, start, end in zip(news, starts, starts[1:], strict=False):
-            mine = k.kv(x, weights, mine, Span(slots, shared, start))
-            results.append(k.fine_attention(table, ids, mine, written, Span(slots, shared, end)))
+            mine = k.kv(x, weights, mine, Span(slots, prefix_length, start))
+            results.append(k.fine_attention(table, ids, mine, written, Span(slots, prefix_length, end)))
         return results
 
     return fine_attention if fine else self_attention
@@ -124,7 +124,7 @@ def sample(k, rng, settings, vocabulary=1024, rows=(2, 7), ties=False, numbers=N
     return run
 
 
-def tape(k, rng, tape_paths, paths, count, width, dtype):
+def buffer(k, rng, tape_paths, paths, count, width, dtype):
     source = k.constant(normal(rng, 4, tape_paths, 9, width, scale=100).astype(dtype))
     target = k.zeros((4, paths + 1, 11, width), dtype)
     slots, first, later = ints(k, [3, 1]), ints(k, [9 - count, 0]), ints(k, [1, 11 - count])
@@ -176,8 +176,8 @@ CASES = {
     "sample-top-p": partial(sample, settings=[0.6, 0, 0.9]),
     "sample-top-p-tiny": partial(sample, settings=[1, 0, 1e-6], vocabulary=64),
     "sample-extreme-numbers": partial(sample, settings=[1, 7, 1], numbers=EXTREMES),
-    "tape-tokens": partial(tape, tape_paths=5, paths=3, count=4, width=2, dtype=np.int32),
-    "tape-broadcast": partial(tape, tape_paths=1, paths=3, count=1, width=52, dtype=np.float32),
+    "tape-tokens": partial(buffer, tape_paths=5, paths=3, count=4, width=2, dtype=np.int32),
+    "tape-broadcast": partial(buffer, tape_paths=1, paths=3, count=1, width=52, dtype=np.float32),
 }
 
 # Kronos-small's shapes at lookback 400 and 10 paths.

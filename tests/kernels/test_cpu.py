@@ -85,7 +85,7 @@ def test_the_products_loops_stay_rolled():
 
 
 def test_a_paths_cache_is_not_padded_to_a_panel(kernels):
-    assert kernels.cache(1, 1, 1, 10, 64, follows=True).entries.size == 12 * 2 * 64
+    assert kernels.cache(1, 1, 1, 10, 64, is_suffix=True).entries.size == 12 * 2 * 64
 
 
 def test_large_activations_saturate(kernels):

@@ -7,7 +7,7 @@ import scoringrules
 from scipy import stats
 
 from kronos_rt import DataError
-from kronos_rt.data.reading import to_series
+from kronos_rt.io.readers.reading import to_series
 from kronos_rt.research import evaluate, evaluation, shards
 from kronos_rt.research.bootstrap import Bootstrap
 from tests.research.markets import PRICES, SMALL, market, rescaled
@@ -97,10 +97,10 @@ def test_a_model_that_sees_the_future_wins_and_a_contrary_one_loses(rt, monkeypa
     bars = market("ABCDE", 160)
     known = {series.symbol: series for series in to_series(bars)}
 
-    def peek(engine, origins, settings, *_):
-        ahead = [(known[o.symbol], known[o.symbol].instants.searchsorted(o.future)) for o in origins]
+    def peek(engine, inputs, settings, *_):
+        ahead = [(known[o.symbol], known[o.symbol].instants.searchsorted(o.future)) for o in inputs]
         truth = np.array([np.array(series.columns).T[rows] for series, rows in ahead])[:, None]
-        last = np.array([origin.last_close for origin in origins])[:, None, None, None]
+        last = np.array([origin.last_close for origin in inputs])[:, None, None, None]
         return (last + sight * (truth - last)) * np.linspace(0.9999, 1.0001, settings.samples)[:, None, None]
 
     monkeypatch.setattr(shards, "sample_paths", peek)

@@ -6,7 +6,7 @@ import pytest
 import scoringrules
 from scipy import stats
 
-from kronos_rt.calibration import ewma_volatility
+from kronos_rt.forecast.calibration import ewma_volatility
 from kronos_rt.research import metrics
 from kronos_rt.research.bootstrap import Bootstrap
 

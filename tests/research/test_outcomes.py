@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kronos_rt.data.reading import to_series
+from kronos_rt.io.readers.reading import to_series
 from kronos_rt.research.market import Market
 from kronos_rt.research.outcomes import infer_price_limit
 from tests.research.markets import PRICES, market, rescaled, rows_of

@@ -59,7 +59,7 @@ def test_a_killed_run_goes_on_from_its_shards(rt, local, tmp_path, monkeypatch):
 
 def test_scores_come_back_from_a_folder_unchanged(rt, tmp_path, monkeypatch):
     first = evaluate(rt, BARS, resume=tmp_path, **SMALL).to_json()
-    monkeypatch.setattr(shards.Job, "run", None)
+    monkeypatch.setattr(shards.ShardTask, "run", None)
     assert evaluate(rt, BARS, resume=tmp_path, **SMALL).to_json() == first
 
 

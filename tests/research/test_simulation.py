@@ -18,8 +18,8 @@ def test_the_first_link_is_the_forecast_of_the_log_prices(rt):
 
 
 def test_a_model_that_repeats_its_history_gives_the_history_again(rt, monkeypatch):
-    def repeat(engine, origins, *_):
-        (bars,) = (origin.history.values.copy() for origin in origins)
+    def repeat(engine, inputs, *_):
+        (bars,) = (origin.history.values.copy() for origin in inputs)
         bars[:, :4] -= bars[0, 0]
         return bars[None, None]
 

@@ -23,5 +23,5 @@ def walk(folder):
 def test_version_1_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(kronos_rt, "__version__", "0.1.0")  # one run never mixes two releases' numbers
     folder, fresh = shutil.copytree(TESTS / "research" / "fixtures" / "shards-1", tmp_path / "run"), walk(None)
-    monkeypatch.setattr(shards.Job, "run", None)
+    monkeypatch.setattr(shards.ShardTask, "run", None)
     pd.testing.assert_frame_equal(walk(folder), fresh, rtol=1e-4)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kronos_rt.origin import sample_paths
+from kronos_rt.forecast.inputs import sample_paths
 from tests.oracle import synthetic_bars
 
 PRICES = ["open", "high", "low", "close"]
@@ -19,4 +19,4 @@ def scaled(bar, factor, names=PRICES):
 
 def assert_stateless(rt, forecast):
     """A stream's forecast is the stateless one on the same window with the same statistics, to the bit."""
-    np.testing.assert_array_equal(forecast.paths, sample_paths(rt.engine, forecast.origins, forecast.settings))
+    np.testing.assert_array_equal(forecast.paths, sample_paths(rt.engine, forecast.inputs, forecast.settings))

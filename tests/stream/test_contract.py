@@ -54,7 +54,7 @@ def test_any_sequence_equals_the_stateless_forecast(rt, tmp_path_factory, steps,
 
         forecast = live.forecast()
         assert_stateless(rt, forecast)
-        (origin,), age = forecast.origins, forecast.stats_age[0]
+        (origin,), age = forecast.inputs, forecast.stats_age[0]
         expected = pd.DataFrame(bars[-min(lookback, len(bars) - age) - age :])
         np.testing.assert_array_equal(origin.history.values, expected[COLUMNS])
         assert age < 32 and len(expected) + horizon <= rt.context
@@ -64,11 +64,11 @@ def test_statistics_come_from_closed_bars_and_stay_until_32_bars_old(rt):
     history, coming = feed(60, 70, volatility=1e-3)
     bars = pd.concat([history, pd.DataFrame(coming)])[COLUMNS].to_numpy()
     live = rt.stream(history, lookback=40)
-    with mock.patch("kronos_rt.streaming.track.clipped", return_value=np.zeros((1, 6), bool)):
+    with mock.patch("kronos_rt.stream.window.clipped", return_value=np.zeros((1, 6), bool)):
         for count, bar in enumerate(coming, 1):
             forecast, end = live.update(**bar), 60 + count // 32 * 32
             assert forecast.stats_age == count % 32
-            np.testing.assert_allclose(forecast.origins[0].stats.mean, bars[end - 40 : end - 1].mean(0))
+            np.testing.assert_allclose(forecast.inputs[0].stats.mean, bars[end - 40 : end - 1].mean(0))
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_an_adjusted_history_goes_on_without_its_adjustments(rt):
     history, coming = feed()
     unadjusted = history.assign(adj_close=history["close"])
     unadjusted.loc[:45, PRICES] *= 2
-    values = rt.stream(unadjusted, lookback=40).update(**coming[0]).origins[0].history.values
+    values = rt.stream(unadjusted, lookback=40).update(**coming[0]).inputs[0].history.values
     np.testing.assert_allclose(values[:-1, :4], history[PRICES][-40:])
 
 

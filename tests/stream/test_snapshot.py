@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import kronos_rt
-from kronos_rt.calibration import Calibration
 from kronos_rt.data.clock import HOUR
 from kronos_rt.errors import DataError, ModelError, OptionError
+from kronos_rt.forecast.calibration import Calibration
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.oracle import TINY
 from tests.stream.feeds import feed
@@ -82,7 +82,7 @@ def test_saving_loses_nothing(rt, saved, tmp_path):
         path.write_bytes(b"half")
         raise OSError("disk full")
 
-    with mock.patch("kronos_rt.streaming.snapshot.save_file", half_written), pytest.raises(OSError, match="full"):
+    with mock.patch("kronos_rt.stream.snapshot.save_file", half_written), pytest.raises(OSError, match="full"):
         live.save(saved)
     assert saved.read_bytes() == before and list(tmp_path.iterdir()) == [saved]
     (tmp_path / "bars.csv").write_text("precious")

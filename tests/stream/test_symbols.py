@@ -110,7 +110,7 @@ def test_every_way_to_write_an_instant(rt):
     ways = [when, when.to_pydatetime(), when.isoformat(), str(when.tz_convert("Asia/Tokyo").tz_localize(None))]
     for way in [*ways, when.timestamp(), *(when.value // unit for unit in (10**9, 10**6, 10**3, 1))]:
         forecast = live.update(way, *values)
-        assert forecast.stats_age == 1 and forecast.origins[0].history.instants[-1] == when.value
+        assert forecast.stats_age == 1 and forecast.inputs[0].history.instants[-1] == when.value
 
 
 def test_both_bars_of_the_hour_that_clocks_repeat_are_kept(rt):

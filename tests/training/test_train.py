@@ -16,8 +16,8 @@ from filelock import FileLock
 
 import kronos_rt
 from kronos_rt.cli.main import main
-from kronos_rt.data.reading import to_series
 from kronos_rt.errors import ModelError, OptionError
+from kronos_rt.io.readers.reading import to_series
 from kronos_rt.model import storage
 from kronos_rt.model.checkpoint import load_checkpoint
 from kronos_rt.model.predictor import Kronos
@@ -84,7 +84,7 @@ def test_the_command_makes_a_model_that_forecasts_here_and_in_the_reference(csv,
     assert sorted(file.name for file in Path(output).iterdir()) == files
 
     forecast = kronos_rt.load(output, threads=1).forecast(BARS[:40], 6, samples=1, temperature=0, raw=True)
-    assert not forecast.is_demo and load_checkpoint(output).context == 48
+    assert not forecast.label.is_demo and load_checkpoint(output).context == 48
     predictor = reference.Kronos.from_pretrained(output, strict=True).eval()
     tokenizer = reference.KronosTokenizer.from_pretrained(f"{output}/tokenizer", strict=True).eval()
     expected = reference.KronosPredictor(predictor, tokenizer, device="cpu", max_context=48).predict(

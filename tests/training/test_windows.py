@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kronos_rt.data.reading import to_series
 from kronos_rt.errors import DataError
-from kronos_rt.training.windows import VOLUME_DROPOUT, Pool, Shape, split_by_date
+from kronos_rt.io.readers.reading import to_series
+from kronos_rt.training.windows import VOLUME_DROPOUT, Shape, WindowSampler, split_by_date
 from tests.oracle import COLUMNS, synthetic_bars
 
 PRICES = COLUMNS[:4]
@@ -33,7 +33,9 @@ def test_statistics_come_from_the_lookback_alone():
     bars = synthetic_bars(48)
     changed = bars.copy()
     changed.loc[40:, COLUMNS] *= 1.02
-    before, after = (draws(Pool(series_of(frame), Shape(48, 40, 8)), 1)[0].bars[0] for frame in (bars, changed))
+    before, after = (
+        draws(WindowSampler(series_of(frame), Shape(48, 40, 8)), 1)[0].bars[0] for frame in (bars, changed)
+    )
     np.testing.assert_array_equal(before[:40], after[:40])
     assert (before[40:] != after[40:]).any()
     history = bars[COLUMNS][:40]
@@ -81,7 +83,7 @@ def test_no_window_spans_a_jump_a_stagnant_stretch_or_two_symbols():
     bars.loc[100:, PRICES] /= 2  # an unadjusted split
     bars.loc[200:219, PRICES] = bars["close"][200]  # trades at one price
     bars.loc[300, PRICES] *= 10  # a bad tick
-    pool = Pool(series_of(bars, daily(50, 1)), Shape(512))
+    pool = WindowSampler(series_of(bars, daily(50, 1)), Shape(512))
     assert (pool.stops - pool.starts).tolist() == [100, 100, 139, 50]
     assert pool.values[100:339, :4].max() < 80
     for batch in draws(pool, 200):
@@ -91,7 +93,7 @@ def test_no_window_spans_a_jump_a_stagnant_stretch_or_two_symbols():
 
 
 def test_windows_run_from_short_to_the_whole_context():
-    batches = draws(Pool(series_of(synthetic_bars(2000)), Shape(256)), 200)
+    batches = draws(WindowSampler(series_of(synthetic_bars(2000)), Shape(256)), 200)
     lengths = [batch.bars.shape[1] for batch in batches]
     assert min(lengths) < 40 and max(lengths) == 256
     assert all(16 <= batch.lookback < batch.bars.shape[1] for batch in batches)
@@ -107,7 +109,7 @@ def test_a_given_lookback_or_horizon_is_kept(shape):
 
 
 def test_volume_and_amount_are_dropped_together_in_one_window_of_twenty():
-    pool = Pool(series_of(synthetic_bars(500)), Shape(32, 16, 16))
+    pool = WindowSampler(series_of(synthetic_bars(500)), Shape(32, 16, 16))
     bars = pool.draw(np.random.default_rng(0), 32 * 4000, VOLUME_DROPOUT).bars
     silent = ~bars[..., 4:].any(1)
     assert (silent[:, 0] == silent[:, 1]).all() and 0.04 < silent.mean() < 0.06
@@ -119,8 +121,10 @@ def test_a_mirrored_window_is_that_of_the_negated_prices():
     upside_down = bars.assign(
         **{a: 500 - bars[b] for a, b in zip(PRICES, ["open", "low", "high", "close"], strict=True)}
     )
-    plain, flipped = (draws(Pool(series_of(frame), Shape(32, 24, 8)), 1)[0].bars[0] for frame in (bars, upside_down))
-    windows = draws(Pool(series_of(bars), Shape(32, 24, 8)), 1, mirror=True)[0].bars
+    plain, flipped = (
+        draws(WindowSampler(series_of(frame), Shape(32, 24, 8)), 1)[0].bars[0] for frame in (bars, upside_down)
+    )
+    windows = draws(WindowSampler(series_of(bars), Shape(32, 24, 8)), 1, mirror=True)[0].bars
     kinds = [np.isclose(windows, kind, atol=1e-5).all((1, 2)) for kind in (plain, flipped)]
     assert (kinds[0] ^ kinds[1]).all() and kinds[0].any() and kinds[1].any()
 

@@ -34,7 +34,7 @@ class Store(NamedTuple):
     queries: Floats
     rotary: Floats
     slots: Ints
-    shared: Ints
+    prefix_length: Ints
     start: Ints
     paths: int
     length: int
@@ -42,7 +42,7 @@ class Store(NamedTuple):
     size: int
     block: int
     blocks: int
-    own: Floats
+    suffix: Floats
     own_paths: int
     own_capacity: int
     own_follows: int
@@ -56,7 +56,7 @@ class Attend(NamedTuple):
     prefix_capacity: int
     stride: int  # of a row of scores
     slots: Ints
-    shared: Ints
+    prefix_length: Ints
     start: Ints
     paths: int
     length: int
@@ -64,7 +64,7 @@ class Attend(NamedTuple):
     size: int
     block: int
     blocks: int
-    own: Floats
+    suffix: Floats
     own_paths: int
     own_capacity: int
     own_follows: int
@@ -92,14 +92,14 @@ def store_heads(a: Store, task: int, work: Floats) -> None:
     (series, block), head = divmod(task // a.heads, a.blocks), task % a.heads
     first = block * a.block
     width, entry = a.heads * a.size, _entry_floats(a.own_capacity, a.size)
-    entries = a.own + (a.slots[series] * a.heads + head) * a.own_paths * entry
+    entries = a.suffix + (a.slots[series] * a.heads + head) * a.own_paths * entry
     for row in range(first, min(first + a.block, a.paths * a.length)):
         path, t = divmod(row, a.length)
         at = a.start[series] + t
         flat = series * a.paths * a.length + row
         if given(a.queries):
             source = a.projected + flat * 3 * width + head * a.size
-            angles = a.rotary + (a.shared[series] + at) * a.size
+            angles = a.rotary + (a.prefix_length[series] + at) * a.size
             _rotate(a.queries + flat * width + head * a.size, source, angles, a.size // 2)
             _rotate(work, source + width, angles, a.size // 2)
             key, value = work, source + 2 * width
@@ -172,13 +172,13 @@ def attend(a: Attend, task: int, work: Floats) -> None:
         source = a.ids[flat + row] if given(a.ids) else flat + row
         copy(q + row * size, a.queries + source * width + head * size, size)
     pair = a.slots[series] * a.heads + head
-    shared = a.shared[series] if given(a.prefix) else 0
+    prefix_length = a.prefix_length[series] if given(a.prefix) else 0
     prefix = a.prefix + pair * _entry_floats(a.prefix_capacity, size)
-    _score(q, rows, size, prefix, shared, scores, a.stride, 2 * size * PANEL)
+    _score(q, rows, size, prefix, prefix_length, scores, a.stride, 2 * size * PANEL)
 
     # A run is the rows of one path: they share its own keys and values.
     entry = _entry_floats(a.own_capacity, size)
-    own_at = round_up(shared, PANEL)
+    own_at = round_up(prefix_length, PANEL)
     row = 0
     while row < rows:
         path, t = divmod(first + row, a.length)
@@ -186,14 +186,14 @@ def attend(a: Attend, task: int, work: Floats) -> None:
         visible = a.start[series] + t + (0 if given(a.ids) else 1)
         most = visible + run - 1
         end = own_at + round_up(most, PANEL)
-        keys = a.own + (pair * a.own_paths + path) * entry
+        keys = a.suffix + (pair * a.own_paths + path) * entry
         line = scores + row * a.stride
         if not a.own_follows:
             _score(q + row * size, run, size, keys, most, line, a.stride, size * PANEL)
         for i in range(run):
             if a.own_follows:
                 _score_rows(q + (row + i) * size, size, keys, visible + i, line + i * a.stride + own_at, entry)
-            _hide(line + i * a.stride, shared, own_at)
+            _hide(line + i * a.stride, prefix_length, own_at)
             _hide(line + i * a.stride, own_at + visible + i, end)
             scales[row + i] = _exponentiate(line + i * a.stride, end)
         for i in range(0, size, PANEL):
@@ -202,10 +202,12 @@ def attend(a: Attend, task: int, work: Floats) -> None:
             multiply(line + own_at, a.stride, run, values, most, mixed + row * wide + i, wide, False, ahead)
         row += run
 
-    if shared:
+    if prefix_length:
         for i in range(0, size, PANEL):
             values = prefix + a.prefix_capacity * (size + i)
-            multiply(scores, a.stride, rows, values, shared, mixed + i, wide, True, values + a.prefix_capacity * PANEL)
+            multiply(
+                scores, a.stride, rows, values, prefix_length, mixed + i, wide, True, values + a.prefix_capacity * PANEL
+            )
     for row in range(rows):
         out = a.out + (flat + row) * width + head * size
         for i in range(0, size, LANES):

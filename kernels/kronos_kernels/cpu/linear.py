@@ -43,7 +43,7 @@ class Linear(NamedTuple):
     bits: int
 
 
-class Norm(NamedTuple):
+class NormCall(NamedTuple):
     x: Floats
     gain: Floats
     out: Floats
@@ -114,7 +114,7 @@ def linear(a: Linear, task: int, previous: int, work: Floats) -> None:
 
 
 @native
-def norm(a: Norm, row: int) -> None:
+def norm(a: NormCall, row: int) -> None:
     x = a.x + row * a.width
     scale = _inverse_rms(_sum_of_squares(x, a.width), a.width)
     for i in range(0, a.width, LANES):

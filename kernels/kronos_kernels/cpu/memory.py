@@ -9,8 +9,8 @@ import numpy as np
 
 from kronos_kernels.api import Budget, Recorder, Replay
 from kronos_kernels.cpu.native import round_up
-from kronos_kernels.cpu.pool import Pool
-from kronos_kernels.cpu.runner import CALL_WORDS, CODES, LINE, Job
+from kronos_kernels.cpu.pool import ThreadPool
+from kronos_kernels.cpu.runner import CALL_WORDS, CODES, LINE, CallList
 from kronos_kernels.cpu.tokens import Move
 from kronos_kernels.scratch import Scratch
 
@@ -31,7 +31,7 @@ def _words(arguments: tuple[Any, ...]) -> list[int]:
 class _Program:
     """The calls of one pass: collected, sealed, then replayed."""
 
-    def __init__(self, pool: Pool, scratch: Scratch, workspace: Scratch) -> None:
+    def __init__(self, pool: ThreadPool, scratch: Scratch, workspace: Scratch) -> None:
         self.scratch = scratch
         self._pool, self._workspace = pool, workspace
         self._calls: list[list[int]] = []
@@ -47,7 +47,7 @@ class _Program:
         self._table = np.array(self._calls, np.int64)
         counters = self._workspace.empty((length, workers + 1, LINE, 2), np.int32)
         work = self._workspace.empty((workers, self._work_floats), np.float32)
-        self._job = np.array(_words(Job(self._table, length, counters, work, self._work_floats)), np.int64)
+        self._job = np.array(_words(CallList(self._table, length, counters, work, self._work_floats)), np.int64)
         self._address = self._job.ctypes.data
         return self._replay
 
@@ -59,7 +59,7 @@ class CpuMemory:
     budget = Budget(384 << 20, 1024)
 
     def __init__(self, threads: int) -> None:
-        self.pool = Pool(threads)
+        self.pool = ThreadPool(threads)
         self._local = threading.local()
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
@@ -88,20 +88,22 @@ class CpuMemory:
     def read(self, array: np.ndarray) -> np.ndarray:
         return array.copy()
 
-    def take(self, tape: np.ndarray, slots: np.ndarray | None, first: np.ndarray, paths: int, count: int) -> np.ndarray:
-        values = self._empty((len(first), paths, count, tape.shape[3]), tape.dtype.type)
-        self._move(tape, slots, first, values, to_tape=False)
+    def take(
+        self, buffer: np.ndarray, slots: np.ndarray | None, first: np.ndarray, paths: int, count: int
+    ) -> np.ndarray:
+        values = self._empty((len(first), paths, count, buffer.shape[3]), buffer.dtype.type)
+        self._move(buffer, slots, first, values, to_tape=False)
         return values
 
-    def put(self, tape: np.ndarray, slots: np.ndarray, first: np.ndarray, values: np.ndarray) -> np.ndarray:
-        self._move(tape, slots, first, values, to_tape=True)
-        return tape
+    def put(self, buffer: np.ndarray, slots: np.ndarray, first: np.ndarray, values: np.ndarray) -> np.ndarray:
+        self._move(buffer, slots, first, values, to_tape=True)
+        return buffer
 
     def _move(
-        self, tape: np.ndarray, slots: np.ndarray | None, first: np.ndarray, values: np.ndarray, to_tape: bool
+        self, buffer: np.ndarray, slots: np.ndarray | None, first: np.ndarray, values: np.ndarray, to_tape: bool
     ) -> None:
         series, paths, count, width = values.shape
-        move = Move(tape, values, slots, first, tape.shape[1], tape.shape[2], paths, count, width, to_tape)
+        move = Move(buffer, values, slots, first, buffer.shape[1], buffer.shape[2], paths, count, width, to_tape)
         self._call(move, series * paths)
 
     def recorder(self) -> Recorder:

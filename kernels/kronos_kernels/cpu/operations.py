@@ -7,7 +7,7 @@ import numpy as np
 
 from kronos_kernels.api import Embedding, Span
 from kronos_kernels.cpu.attention import Attend, Store
-from kronos_kernels.cpu.linear import INT16_LENGTH, Linear, Norm
+from kronos_kernels.cpu.linear import INT16_LENGTH, Linear, NormCall
 from kronos_kernels.cpu.memory import CpuMemory
 from kronos_kernels.cpu.native import ceil_div, round_up
 from kronos_kernels.cpu.product import PANEL, TILE
@@ -36,7 +36,7 @@ class Cache(NamedTuple):
     paths: int
     capacity: int
     size: int
-    follows: bool
+    is_suffix: bool
 
 
 def _even_block(rows: int, most: int) -> int:
@@ -44,13 +44,17 @@ def _even_block(rows: int, most: int) -> int:
     return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), TILE))
 
 
-def _by_heads(shape: tuple[int, ...], own: Cache, span: Span) -> tuple[tuple[Any, ...], int, int]:
+def _by_heads(shape: tuple[int, ...], suffix: Cache, span: Span) -> tuple[tuple[Any, ...], int, int]:
     """The arguments that Store and Attend end with, their number of tasks, and the rows in one."""
     series, paths, count = shape[:3]
     block = _even_block(paths * count, _QUERY_BLOCK)
     blocks = ceil_div(paths * count, block)
-    arguments = (*span, paths, count, own.heads, own.size, block, blocks)
-    return (*arguments, own.entries, own.paths, own.capacity, own.follows), series * own.heads * blocks, block
+    arguments = (*span, paths, count, suffix.heads, suffix.size, block, blocks)
+    return (
+        (*arguments, suffix.entries, suffix.paths, suffix.capacity, suffix.is_suffix),
+        series * suffix.heads * blocks,
+        block,
+    )
 
 
 class CpuKernels(CpuMemory):
@@ -90,11 +94,11 @@ class CpuKernels(CpuMemory):
         size: int,
         *,
         exact: bool = False,
-        follows: bool = False,
+        is_suffix: bool = False,
     ) -> Cache:
-        capacity = round_up(capacity, 4 if follows else PANEL)  # four keys of 52 or 64 end on a cache line
+        capacity = round_up(capacity, 4 if is_suffix else PANEL)  # four keys of 52 or 64 end on a cache line
         entries = self.zeros((slots, heads, paths, capacity * (size + round_up(size, PANEL))), np.float32)
-        return Cache(entries, heads, paths, capacity, size, follows)
+        return Cache(entries, heads, paths, capacity, size, is_suffix)
 
     def linear(
         self, x: np.ndarray, matrix: Matrix, *, norm: bool = False, residual: np.ndarray | None = None
@@ -111,7 +115,7 @@ class CpuKernels(CpuMemory):
 
     def norm(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
         out = self._empty(x.shape)
-        self._call(Norm(x, gain, out, x.shape[-1]), math.prod(x.shape[:-1]))
+        self._call(NormCall(x, gain, out, x.shape[-1]), math.prod(x.shape[:-1]))
         return out
 
     def qkv(
@@ -131,23 +135,23 @@ class CpuKernels(CpuMemory):
         rest, tasks, _ = _by_heads(projected.shape, cache, span)
         self._call(Store(projected, queries, rotary, *rest), tasks, cache.size)
 
-    def attention(self, q: np.ndarray, own: Cache, prefix: Cache | None, span: Span) -> np.ndarray:
-        return self._attend(q, None, own, prefix, span)
+    def attention(self, q: np.ndarray, suffix: Cache, prefix: Cache | None, span: Span) -> np.ndarray:
+        return self._attend(q, None, suffix, prefix, span)
 
     def fine_attention(
-        self, table: np.ndarray, coarse: np.ndarray, own: Cache, prefix: Cache, span: Span
+        self, table: np.ndarray, coarse: np.ndarray, suffix: Cache, prefix: Cache, span: Span
     ) -> np.ndarray:
-        return self._attend(table, coarse, own, prefix, span)
+        return self._attend(table, coarse, suffix, prefix, span)
 
     def _attend(
-        self, queries: np.ndarray, ids: np.ndarray | None, own: Cache, prefix: Cache | None, span: Span
+        self, queries: np.ndarray, ids: np.ndarray | None, suffix: Cache, prefix: Cache | None, span: Span
     ) -> np.ndarray:
-        out = self._empty((*(queries if ids is None else ids).shape[:3], own.heads * own.size))
+        out = self._empty((*(queries if ids is None else ids).shape[:3], suffix.heads * suffix.size))
         entries, capacity = (None, 0) if prefix is None else (prefix.entries, prefix.capacity)
         # An odd number of panels spreads rows over the cache's sets.
-        stride = (capacity + round_up(own.capacity, PANEL)) | PANEL
-        rest, tasks, block = _by_heads(out.shape, own, span)
-        work_floats = block * (stride + round_up(own.size, PANEL) + own.size + 1)
+        stride = (capacity + round_up(suffix.capacity, PANEL)) | PANEL
+        rest, tasks, block = _by_heads(out.shape, suffix, span)
+        work_floats = block * (stride + round_up(suffix.size, PANEL) + suffix.size + 1)
         self._call(Attend(queries, ids, out, entries, capacity, stride, *rest), tasks, work_floats)
         return out
 

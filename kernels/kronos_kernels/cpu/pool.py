@@ -29,7 +29,7 @@ def _stop(control: np.ndarray, alarms: list[threading.Lock]) -> None:
     _ring(alarms)
 
 
-class Pool:
+class ThreadPool:
     """`workers` threads, counting the caller's. The others spin briefly after a job, then sleep."""
 
     def __init__(self, workers: int) -> None:

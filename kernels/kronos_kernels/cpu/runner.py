@@ -16,12 +16,12 @@ from numba import int64, njit
 from numba.core.event import Listener, install_listener
 
 from kronos_kernels.cpu.attention import Attend, Store, attend, store_heads
-from kronos_kernels.cpu.linear import Linear, Norm, linear, norm
+from kronos_kernels.cpu.linear import Linear, NormCall, linear, norm
 from kronos_kernels.cpu.native import Floats, Words, atomic_add, atomic_read, native, pointer_to, unpack, yield_core
 from kronos_kernels.cpu.sampling import Sample, sample
 from kronos_kernels.cpu.tokens import Bits, Embed, Move, convert_bits, embed, move
 
-CODES = {layout: code for code, layout in enumerate((Linear, Attend, Store, Norm, Sample, Move, Embed, Bits))}
+CODES = {layout: code for code, layout in enumerate((Linear, Attend, Store, NormCall, Sample, Move, Embed, Bits))}
 CALL_WORDS = 2 + max(len(layout.__annotations__) for layout in CODES)  # code, tasks, arguments
 LINE = 16  # words between counters, so that no two share a pair of cache lines
 STOP, _EPOCH, _INSIDE, _JOB = (LINE * i for i in range(4))  # a pool's control words; the epoch is odd during a job
@@ -30,7 +30,7 @@ _SPINS = 2000  # looks at a counter before offering the core to other threads
 _IDLE_YIELDS = 1000  # such offers before an idle worker goes to sleep: a millisecond or two
 
 
-class Job(NamedTuple):
+class CallList(NamedTuple):
     calls: Words
     length: int
     counters: Words  # for each call, the tasks finished and each worker's tasks taken
@@ -48,7 +48,7 @@ def _do(call: Words, task: int, previous: int, work: Floats) -> None:
     elif code == 2:
         store_heads(unpack(arguments, Store), task, work)
     elif code == 3:
-        norm(unpack(arguments, Norm), task)
+        norm(unpack(arguments, NormCall), task)
     elif code == 4:
         sample(unpack(arguments, Sample), task, work)
     elif code == 5:
@@ -69,7 +69,7 @@ def _wait_for(word: Words, value: int) -> None:
 
 
 @native
-def _work(job: Job, worker: int, workers: int) -> None:
+def _work(job: CallList, worker: int, workers: int) -> None:
     work = job.work + worker * job.work_floats
     for index in range(job.length):
         call = job.calls + index * CALL_WORDS
@@ -128,14 +128,14 @@ def compiled() -> Callable[[int, int, int, int], int]:
     def enter(address: int, worker: int, workers: int, job: int) -> int:
         control = pointer_to(address, int64)
         if worker == 0:
-            new = unpack(pointer_to(job, int64), Job)
+            new = unpack(pointer_to(job, int64), CallList)
             for counter in range(new.length * (workers + 1)):
                 new.counters[counter * LINE] = 0
             control[_JOB] = job
             atomic_add(control + _EPOCH, 1)
         epoch = _next_job(control, 0)
         while epoch:
-            _work(unpack(pointer_to(control[_JOB], int64), Job), worker, workers)
+            _work(unpack(pointer_to(control[_JOB], int64), CallList), worker, workers)
             atomic_add(control + _INSIDE, -1)
             epoch = _next_job(control, epoch) if worker else 0
         if worker == 0:

@@ -10,7 +10,7 @@ _HOURS, _WEEKDAYS, _DAYS, _MONTHS = (sum(CALENDAR_SIZES[:field]) for field in ra
 
 
 class Move(NamedTuple):
-    tape: Floats  # any 32-bit words
+    buffer: Floats  # any 32-bit words
     values: Floats
     slots: Ints
     first: Ints
@@ -47,9 +47,9 @@ class Bits(NamedTuple):
 def move(a: Move, task: int) -> None:
     series, path = divmod(task, a.paths)
     slot = a.slots[series] if given(a.slots) else series
-    tape = a.tape + ((slot * a.tape_paths + path % a.tape_paths) * a.tape_length + a.first[series]) * a.width
+    buffer = a.buffer + ((slot * a.tape_paths + path % a.tape_paths) * a.tape_length + a.first[series]) * a.width
     values = a.values + task * a.length * a.width
-    target, source = (tape, values) if a.to_tape else (values, tape)
+    target, source = (buffer, values) if a.to_tape else (values, buffer)
     copy(target, source, a.length * a.width)
 
 

@@ -73,15 +73,15 @@ class TorchMemory:
     def read(self, array: Tensor) -> np.ndarray:
         return array.to("cpu", copy=True).numpy()
 
-    def take(self, tape: Tensor, slots: Tensor | None, first: Tensor, paths: int, count: int) -> Tensor:
-        tape = (tape if slots is None else tape[slots])[:, :paths]
-        index = positions(first, count)[:, None, :, None].expand(-1, tape.shape[1], -1, tape.shape[3])
-        return tape.gather(2, index).expand(-1, paths, -1, -1)
+    def take(self, buffer: Tensor, slots: Tensor | None, first: Tensor, paths: int, count: int) -> Tensor:
+        buffer = (buffer if slots is None else buffer[slots])[:, :paths]
+        index = positions(first, count)[:, None, :, None].expand(-1, buffer.shape[1], -1, buffer.shape[3])
+        return buffer.gather(2, index).expand(-1, paths, -1, -1)
 
-    def put(self, tape: Tensor, slots: Tensor, first: Tensor, values: Tensor) -> Tensor:
+    def put(self, buffer: Tensor, slots: Tensor, first: Tensor, values: Tensor) -> Tensor:
         _, paths, count, _ = values.shape
-        tape[slots[:, None], :paths, positions(first, count)] = values.transpose(1, 2)
-        return tape
+        buffer[slots[:, None], :paths, positions(first, count)] = values.transpose(1, 2)
+        return buffer
 
     def recorder(self) -> Recorder:
         def record(run: Callable[[], None]) -> Replay:

@@ -59,7 +59,7 @@ class ReferenceKernels(TorchMemory):
         size: int,
         *,
         exact: bool = False,
-        follows: bool = False,
+        is_suffix: bool = False,
     ) -> Cache:
         return Cache(*(self.zeros((slots, heads, paths, capacity, size), np.float32) for _ in range(2)))
 
@@ -75,7 +75,7 @@ class ReferenceKernels(TorchMemory):
 
     def qkv(self, x: Tensor, matrix: Matrix, rotary: Tensor, cache: Cache, span: Span) -> tuple[Tensor, Cache]:
         q, k, v = self._heads(x, matrix, cache)
-        angles = rotary[positions(span.shared + span.start, x.shape[2])]
+        angles = rotary[positions(span.prefix_length + span.start, x.shape[2])]
         return _rotate(q, angles).flatten(-2), self._store(cache, _rotate(k, angles), v, span)
 
     def kv(self, x: Tensor, matrix: Matrix, cache: Cache, span: Span) -> Cache:
@@ -94,27 +94,29 @@ class ReferenceKernels(TorchMemory):
             part[slots[:, None], :, :paths, positions(span.start, count)] = new.permute(0, 2, 3, 1, 4)
         return cache
 
-    def attention(self, q: Tensor, own: Cache, prefix: Cache | None, span: Span) -> Tensor:
-        return self._attend(q, own, prefix, span, positions(span.start + 1, q.shape[2]))
+    def attention(self, q: Tensor, suffix: Cache, prefix: Cache | None, span: Span) -> Tensor:
+        return self._attend(q, suffix, prefix, span, positions(span.start + 1, q.shape[2]))
 
-    def fine_attention(self, table: Tensor, coarse: Tensor, own: Cache, prefix: Cache, span: Span) -> Tensor:
-        return self._attend(table[coarse[..., 0]], own, prefix, span, span.start[:, None])
+    def fine_attention(self, table: Tensor, coarse: Tensor, suffix: Cache, prefix: Cache, span: Span) -> Tensor:
+        return self._attend(table[coarse[..., 0]], suffix, prefix, span, span.start[:, None])
 
-    def _attend(self, q: Tensor, own: Cache, prefix: Cache | None, span: Span, visible: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, suffix: Cache, prefix: Cache | None, span: Span, visible: Tensor) -> Tensor:
         _, paths, count, _ = q.shape
-        own = _of_batch(own, span, paths)
-        q = q.unflatten(-1, (own.keys.shape[1], -1)).permute(0, 3, 1, 2, 4)  # [S, heads, N, T, size]
-        scores = _masked(q @ own.keys.mT, visible)
+        suffix = _of_batch(suffix, span, paths)
+        q = q.unflatten(-1, (suffix.keys.shape[1], -1)).permute(0, 3, 1, 2, 4)  # [S, heads, N, T, size]
+        scores = _masked(q @ suffix.keys.mT, visible)
         if prefix is None:
-            mixed = scores.softmax(-1) @ own.values
+            mixed = scores.softmax(-1) @ suffix.values
         else:
             # All of a series' paths meet its prefix in one product.
             keys, values = (part[:, :, 0] for part in _of_batch(prefix, span, 1))
-            shared = _masked((q.flatten(2, 3) @ keys.mT).unflatten(2, (paths, count)), span.shared[:, None])
-            weights = torch.cat([shared, scores], -1).softmax(-1)
+            prefix_length = _masked(
+                (q.flatten(2, 3) @ keys.mT).unflatten(2, (paths, count)), span.prefix_length[:, None]
+            )
+            weights = torch.cat([prefix_length, scores], -1).softmax(-1)
             split = keys.shape[2]
             mixed = (weights[..., :split].flatten(2, 3) @ values).unflatten(2, (paths, count))
-            mixed = mixed + weights[..., split:] @ own.values
+            mixed = mixed + weights[..., split:] @ suffix.values
         return mixed.permute(0, 2, 3, 1, 4).flatten(-2)
 
     def binarise(self, x: Tensor, matrix: Matrix, coarse_bits: int) -> Tensor:

@@ -2,6 +2,6 @@
 
 from kronos_kernels.triton.launch import INTERPRETED
 from kronos_kernels.triton.operations import TritonKernels
-from kronos_kernels.triton.tiling import Card
+from kronos_kernels.triton.tiling import GpuInfo
 
-__all__ = ["INTERPRETED", "Card", "TritonKernels"]
+__all__ = ["INTERPRETED", "GpuInfo", "TritonKernels"]

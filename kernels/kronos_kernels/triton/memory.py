@@ -21,7 +21,7 @@ from kronos_kernels.scratch import Scratch
 from kronos_kernels.triton import tokens
 from kronos_kernels.triton.cuda import CudaQueue
 from kronos_kernels.triton.launch import Launch
-from kronos_kernels.triton.tiling import Card, parts
+from kronos_kernels.triton.tiling import GpuInfo, parts
 
 _HISTORY_ROWS = 16_384
 _MOST_BYTES = 8 << 30  # more fills no card better, and within it a head's cache has 32-bit offsets
@@ -62,15 +62,15 @@ class Recording(NamedTuple):
 class TritonMemory(TorchMemory):
     """On the CPU, kernels run in Triton's interpreter."""
 
-    def __init__(self, device: str | torch.device = "cpu", card: Card | None = None) -> None:
+    def __init__(self, device: str | torch.device = "cpu", card: GpuInfo | None = None) -> None:
         super().__init__(device)
         self._local, self._queue, room = threading.local(), None, self.budget.bytes
-        self.card = card or Card(0, 1)
+        self.card = card or GpuInfo(0, 1)
         if self.device.type == "cuda":
             if self.device.index is None:
                 self.device = torch.device("cuda", torch.cuda.current_device())
             chip = torch.cuda.get_device_properties(self.device)
-            self.card = card or Card.of(10 * chip.major + chip.minor, chip.multi_processor_count)
+            self.card = card or GpuInfo.of(10 * chip.major + chip.minor, chip.multi_processor_count)
             self._queue, room = CudaQueue(self.device), min(chip.total_memory // 4, _MOST_BYTES)
         self.budget = Budget(room, _HISTORY_ROWS, buckets=self._queue is not None)
 

@@ -12,7 +12,7 @@ from triton import next_power_of_2
 from kronos_kernels.api import CALENDAR_SIZES, Embedding, Span
 from kronos_kernels.triton import attention, product, sampling, tiling, tokens
 from kronos_kernels.triton.memory import BlasProduct, TritonMemory
-from kronos_kernels.triton.tiling import HEAD_CHUNK, Card, parts
+from kronos_kernels.triton.tiling import HEAD_CHUNK, GpuInfo, parts
 
 _SMALL = 32  # a matrix with no more inputs or outputs than this has nothing to gain from float16
 _TOKEN_ROWS, _TOKEN_COLUMNS = 16, 64
@@ -34,7 +34,7 @@ class TritonKernels(TritonMemory):
     With `half`, weights and caches that needn't be exact are float16. Activations and sums are always float32.
     """
 
-    def __init__(self, device: str | torch.device = "cpu", half: bool = False, card: Card | None = None) -> None:
+    def __init__(self, device: str | torch.device = "cpu", half: bool = False, card: GpuInfo | None = None) -> None:
         super().__init__(device, card)
         self.half = half
         self._calendar_firsts = self.constant(np.array([0, *accumulate(CALENDAR_SIZES)], np.int32))
@@ -57,7 +57,7 @@ class TritonKernels(TritonMemory):
         size: int,
         *,
         exact: bool = False,
-        follows: bool = False,
+        is_suffix: bool = False,
     ) -> Tensor:
         return self.zeros(
             (slots, heads, paths, capacity, 2, size), np.float16 if self.half and not exact else np.float32
@@ -110,22 +110,22 @@ class TritonKernels(TritonMemory):
         counts = *x.shape[1:3], heads, size // 2 // unit, cache_paths, capacity, rotates
         self._product(product.project_heads, x, matrix, True, True, queries, rotary, cache, *span, *counts, UNIT=unit)
 
-    def attention(self, q: Tensor, own: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
-        return self._attend(q, None, own, prefix, span)
+    def attention(self, q: Tensor, suffix: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
+        return self._attend(q, None, suffix, prefix, span)
 
-    def fine_attention(self, table: Tensor, coarse: Tensor, own: Tensor, prefix: Tensor, span: Span) -> Tensor:
-        return self._attend(table, coarse, own, prefix, span)
+    def fine_attention(self, table: Tensor, coarse: Tensor, suffix: Tensor, prefix: Tensor, span: Span) -> Tensor:
+        return self._attend(table, coarse, suffix, prefix, span)
 
-    def _attend(self, queries: Tensor, ids: Tensor | None, own: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
+    def _attend(self, queries: Tensor, ids: Tensor | None, suffix: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
         series, paths, count, _ = (queries if ids is None else ids).shape
-        _, heads, own_paths, capacity, _, size = own.shape
-        tile = tiling.attention_tile(self.card, series * heads, paths, count, size, own.dtype == torch.float16)
+        _, heads, own_paths, capacity, _, size = suffix.shape
+        tile = tiling.attention_tile(self.card, series * heads, paths, count, size, suffix.dtype == torch.float16)
         tiles = series * heads * parts(paths * count, tile.ROWS) * parts(size, HEAD_CHUNK)
         splits = tiling.attention_splits(self.card, tile, tiles)
         out = sums = scales = self._empty((series, paths, count, heads * size))
         if splits > 1:
             sums, scales = (self._empty((tiles, splits, tile.ROWS, width)) for width in (HEAD_CHUNK, 2))
-        arrays = queries, span.start if ids is None else ids, own, own if prefix is None else prefix, *span
+        arrays = queries, span.start if ids is None else ids, suffix, suffix if prefix is None else prefix, *span
         results = out, sums, scales, self._recording.arrivals
         prefix_entries = 0 if prefix is None else prefix.shape[2] * prefix.shape[3]
         counts = paths, count, heads, own_paths, capacity, prefix_entries, ids is not None

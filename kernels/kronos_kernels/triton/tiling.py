@@ -11,16 +11,16 @@ _FAST_TF32 = (80, 90, 100, 103)  # data-centre chips; on the others TF32 is no f
 _ALL_REGISTERS = 255  # with no limit named, the assembler spills a few to reach a rounder number
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
     capability: int  # 90 for sm 90; 0 for the interpreter
     processors: int
     blas_rows: int | None = None  # float32 products of this many rows go to cuBLAS
 
     @classmethod
-    def of(cls, capability: int, processors: int) -> "Card":
+    def of(cls, capability: int, processors: int) -> "GpuInfo":
         return cls(capability, processors, None if capability in _FAST_TF32 else 1024)
 
-    def variants(self) -> list["Card"]:
+    def variants(self) -> list["GpuInfo"]:
         """This card, then others on which a small job takes the kernels that a large one takes on this."""
         crowded = self._replace(processors=1)
         return list(
@@ -78,7 +78,7 @@ def parts(total: int, size: int) -> int:
     return -(-total // size)
 
 
-def product_tile(card: Card, rows: int, inputs: int, outputs: int, paired: bool, half: bool) -> ProductTile:
+def product_tile(card: GpuInfo, rows: int, inputs: int, outputs: int, paired: bool, half: bool) -> ProductTile:
     if min(inputs, outputs) < 16:
         return THIN
     if rows <= MEDIUM.ROWS:
@@ -88,7 +88,7 @@ def product_tile(card: Card, rows: int, inputs: int, outputs: int, paired: bool,
     return LARGE_SHALLOW if card.is_cramped(half) else LARGE
 
 
-def attention_tile(card: Card, series_heads: int, paths: int, count: int, size: int, half: bool) -> AttentionTile:
+def attention_tile(card: GpuInfo, series_heads: int, paths: int, count: int, size: int, half: bool) -> AttentionTile:
     """Each row of a tile multiplies all its paths' keys, so single positions keep to the small tile."""
     flash = FLASH_SHORT if card.is_cramped(half) else FLASH
     fills = series_heads * parts(paths * count, flash.ROWS) >= card.processors
@@ -99,6 +99,6 @@ def attention_tile(card: Card, series_heads: int, paths: int, count: int, size: 
     return STEP_SHORT if card.is_cramped(half) else STEP
 
 
-def attention_splits(card: Card, tile: AttentionTile, tiles: int) -> int:
+def attention_splits(card: GpuInfo, tile: AttentionTile, tiles: int) -> int:
     """Programs for each of `tiles`, so that they about fill the card."""
     return max(1, min(tile.SPLITS, card.processors // tiles))

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from kronos_rt.io.writers import save_table
     from kronos_rt.research import backtest
-    from kronos_rt.tables import save_table
 
     check_outputs([args.output, args.signals, args.trades], [args.plot], [*args.files, args.benchmark])
     bars, chosen = studies.read_files(args.files, args), options.given(args, "top", "drop", "hold", "cost")

@@ -13,7 +13,7 @@ import argparse
 
 from kronos_rt.cli import options
 from kronos_rt.cli.forecasting import add_result_options, check_result_options, write_result
-from kronos_rt.files import user_path
+from kronos_rt.io.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kronos_rt.data.reading import read_table
-    from kronos_rt.universe import read_future
+    from kronos_rt.forecast.universe import read_future
+    from kronos_rt.io.readers.reading import read_table
 
     check_result_options(args, args.file, args.future, args.calibration)
     reading, future = options.read_options(args), None

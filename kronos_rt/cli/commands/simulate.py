@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kronos_rt.data.reading import read_table
-    from kronos_rt.forecast import DEMO_NOTE
+    from kronos_rt.io.readers.reading import read_table
     from kronos_rt.research import simulate
 
     check_outputs([args.output], inputs=[args.file])
@@ -35,5 +34,5 @@ def run(args: argparse.Namespace) -> None:
     runtime = options.load_runtime(args)
     chosen = options.given(args, "calendar", "as_of", "clean") | options.sampling_options(args)
     emit(simulate(runtime, bars, args.length, **chosen), args)
-    if runtime.is_demo:
-        say(f"note: {runtime.name} is a {DEMO_NOTE}")
+    for note in runtime.label.notes:
+        say(f"note: {note}")

@@ -44,9 +44,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from kronos_rt.cli.output import say
     from kronos_rt.cli.serving import serve
-    from kronos_rt.data.reading import read_table
-    from kronos_rt.options import whole_number
-    from kronos_rt.streaming.snapshot import check_target
+    from kronos_rt.forecast.settings import whole_number
+    from kronos_rt.io.readers.reading import read_table
+    from kronos_rt.stream.snapshot import check_target
 
     whole_number("`refresh_after`", args.refresh_after, 1)
     if args.snapshot:

@@ -51,8 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kronos_rt.data.reading import to_series
-    from kronos_rt.options import whole_number
+    from kronos_rt.forecast.settings import whole_number
+    from kronos_rt.io.readers.reading import to_series
     from kronos_rt.training.recipe import Recipe
 
     recipe = Recipe(**options.given(args, *(field.name for field in fields(Recipe))))

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kronos_export import verify
-    from kronos_rt.data.reading import read_table
+    from kronos_rt.io.readers.reading import read_table
 
     bars = read_table(options.source(args.file), options.read_options(args)) if args.file else None
     names = "tokenizer", "backend", "device", "precision", "max_context", "threads", "revision"

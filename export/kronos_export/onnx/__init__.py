@@ -1,0 +1,1 @@
+"""Writing the forward pass as ONNX graphs."""

@@ -1,0 +1,1 @@
+"""Choosing a backend and a device, and opening an engine on them."""

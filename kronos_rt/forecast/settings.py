@@ -1,0 +1,161 @@
+"""A forecast's options: their names, defaults and ranges, and the limits on its size."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+from kronos_rt.data.series import MIN_BARS
+from kronos_rt.engine.core import Engine
+from kronos_rt.engine.job import Sampling
+from kronos_rt.errors import OptionError
+
+DEFAULT_HORIZON = 24
+MAX_SAMPLES = 100_000
+MAX_BARS = 20_000_000  # series x samples x horizon, which `Forecast.paths` holds in 960 MB
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The options that forecasts, streams and studies all take. None stands for the default.
+
+    Attributes:
+        samples: the number of paths for each symbol; 32 by default.
+        lookback: the number of bars of history; by default, what the horizon leaves of the model's context.
+        temperature: 1 by default; 0 is greedy.
+        top_p: keep the likeliest tokens up to this probability; 1 by default.
+        top_k: keep this many tokens; 0 by default, which keeps all. Any other value overrides `top_p`.
+        preset: the paper's temperature, top-p and paths for "price", "volatility" or "synthetic". An option that is
+            given beside it wins.
+        seed: the same seed and bars give the same paths; 0 by default.
+        raw: leave the sampled bars as the model gives them, unshifted and perhaps not valid candles.
+    """
+
+    samples: int | None
+    lookback: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    preset: str | None
+    seed: int
+    raw: bool
+
+
+class _Preset(NamedTuple):
+    temperature: float
+    top_p: float
+    samples: int
+
+
+# The paper's presets narrow the bands, so by default the model is sampled as it is.
+PRESETS = {
+    None: _Preset(1.0, 1.0, 32),
+    "price": _Preset(0.6, 0.9, 10),
+    "volatility": _Preset(0.9, 0.9, 1),
+    "synthetic": _Preset(1.0, 0.95, 1),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked options, with every default filled in."""
+
+    horizon: int
+    samples: int
+    lookback: int
+    sampling: Sampling
+    seed: int = 0
+    raw: bool = False
+
+    def check_size(self, series: int) -> None:
+        """Raise OptionError if the paths of this many series would pass `MAX_BARS`."""
+        if (bars := series * self.samples * self.horizon) > MAX_BARS:
+            raise OptionError(
+                f"{series:,} series x {self.samples:,} samples x horizon {self.horizon:,} is {bars:,} bars, and one "
+                f"forecast holds at most {MAX_BARS:,}: lower `samples` or `horizon`, or forecast fewer symbols at once"
+            )
+
+
+def whole_number(name: str, value: Any, least: int, most: int | None = None, why: str = "") -> int:
+    """Return an option's value as an int.
+
+    Args:
+        name: the option's name, for the message.
+        value: what the user gave.
+        least: the smallest value allowed.
+        most: the largest value allowed, if there is one.
+        why: words on the range, for the message.
+
+    Raises:
+        OptionError: if the value is not a whole number in the range.
+    """
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= (most or math.inf):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+        raise OptionError(f"{name} must be a whole number {bounds}{why}, not {value!r}")
+    return int(value)
+
+
+def reject_unknown(given: Iterable[str], known: Iterable[str]) -> None:
+    """Raise an OptionError that names the first of the `given` options that is not among the `known` ones."""
+    known = list(known)
+    for name in given:
+        if name not in known:
+            similar = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+            hint = f": did you mean `{similar[0]}`?" if similar else ""
+            raise OptionError(f"unknown option `{name}`{hint}")
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def checked_sampling(temperature: float, top_k: int | None, top_p: float) -> Sampling:
+    """Return the three options as a `Sampling`. Raises OptionError if one is out of range."""
+    if not (_is_finite(temperature) and (temperature == 0 or 1e-6 <= temperature <= 1e6)):
+        raise OptionError(f"temperature must be 0 (greedy) or a number from 1e-6 to 1e6, not {temperature!r}")
+    if not (_is_finite(top_p) and 0 < top_p <= 1):
+        raise OptionError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+    # The kernels read top-k as a float32. Any value past the vocabulary keeps every token.
+    top_k = min(whole_number("top_k", 0 if top_k is None else top_k, 0), 2**24)
+    return Sampling(float(temperature), top_k, float(top_p))
+
+
+def resolve_settings(engine: Engine, horizon: int | None = None, **options: Unpack[SamplingOptions]) -> Settings:
+    """Check a forecast's options, and fill in the defaults.
+
+    Args:
+        engine: the engine that will run the forecast, whose context limits the horizon and the lookback.
+        horizon: the number of bars to forecast.
+        **options: see `SamplingOptions`.
+
+    Returns:
+        The settings.
+
+    Raises:
+        OptionError: if an option is unknown or out of range.
+    """
+    reject_unknown(options, SamplingOptions.__annotations__)
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    name = given.get("preset")
+    if not isinstance(name, str | None) or name not in PRESETS:
+        raise OptionError(f"preset must be one of {', '.join(filter(None, PRESETS))}, not {name!r}")
+    given = PRESETS[name]._asdict() | given
+    sampling = checked_sampling(given["temperature"], given.get("top_k"), given["top_p"])
+
+    horizon = DEFAULT_HORIZON if horizon is None else horizon
+    horizon = whole_number("horizon", horizon, 1, engine.context, " (the model's context)")
+    lookback = given.get("lookback", engine.context - horizon)
+    if "lookback" not in given and lookback < MIN_BARS:
+        raise OptionError(
+            f"horizon {horizon} leaves {lookback} bars of the model's context of {engine.context} for history, and "
+            f"{MIN_BARS} are needed: lower `horizon`, or set `lookback` to slide the window"
+        )
+    return Settings(
+        horizon=horizon,
+        samples=whole_number("samples", given["samples"], 1, MAX_SAMPLES),
+        lookback=whole_number("lookback", lookback, MIN_BARS, engine.max_lookback),
+        sampling=sampling,
+        seed=whole_number("seed", given.get("seed", 0), 0),
+        raw=bool(given.get("raw")),
+    )

@@ -1,0 +1,139 @@
+"""Which of a table's symbols can be forecast at a common date, and from where."""
+
+from datetime import date, datetime, timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kronos_rt.data.clock import DAY, bar_size, format_instant, from_wall, to_instant, to_wall
+from kronos_rt.data.schedule import Schedule, infer_schedule, timetable_instants
+from kronos_rt.data.series import History, Series
+from kronos_rt.errors import DataError, OptionError
+from kronos_rt.forecast.inputs import ForecastInput, make_input, usable_history
+from kronos_rt.forecast.result import LeftOut
+from kronos_rt.io.readers.sheet import ReadOptions, to_column
+from kronos_rt.io.readers.table import Table
+from kronos_rt.io.readers.times import TimeReader, Times
+
+_LONGEST_CLOSURE = 14 * DAY
+
+
+class Selection(NamedTuple):
+    usable: list[tuple[Series, History]]
+    left_out: list[LeftOut]
+
+
+def read_future(future: Any, options: ReadOptions | None = None) -> Times:
+    """The timestamps that a caller wants forecast."""
+    if isinstance(future, Times):
+        return future
+    if isinstance(future, str | bytes) or not hasattr(future, "__len__") or np.ndim(future) != 1 or not len(future):
+        raise OptionError("future must be a sequence of timestamps, one for each bar to forecast")
+    cells = future if isinstance(future, pd.Series | pd.Index) else pd.Series(list(future))
+    times = TimeReader("future", "position {}".format, options or ReadOptions()).read(to_column(cells))
+    if (wrong := np.diff(times.instants) <= 0).any():
+        raise OptionError(f"future must increase, and position {wrong.argmax() + 1} is not after the one before it")
+    return times
+
+
+def cutoff_instant(as_of: Any, zone: str | None) -> int:
+    """The last instant that `as_of` takes in. A bare date takes in its whole day."""
+    try:
+        if isinstance(as_of, str) and len(as_of) <= 10:
+            as_of = date.fromisoformat(as_of)
+        if isinstance(as_of, date) and not isinstance(as_of, datetime):
+            return to_instant(as_of + timedelta(days=1), zone) - 1
+        return to_instant(as_of, zone)
+    except (ValueError, OverflowError):
+        raise OptionError(f"as_of must be written like 2024-01-31 or 2024-01-31T16:00, not {as_of!r}") from None
+
+
+def select(table: Table, lookback: int, as_of: Any = None, clean: bool = True) -> Selection:
+    """Each symbol's clean history up to `as_of`, or its reason for having none."""
+    cutoff = None if as_of is None else cutoff_instant(as_of, table.zone)
+    selection = Selection([], [])
+    for i, whole in enumerate(table.series()):
+        series = whole if cutoff is None else whole.until(cutoff)
+        try:
+            if (fault := table.faults.get(i)) and (cutoff is None or fault.instant <= cutoff):
+                raise DataError(table.explain(fault))
+            if cutoff is not None and len(whole.instants):
+                _check_reaches(whole, series, cutoff)
+            selection.usable.append((series, usable_history(series, lookback, clean)))
+        except DataError as error:
+            selection.left_out.append(_left_out(series, str(error)))
+    return selection
+
+
+def _left_out(series: Series, reason: str) -> LeftOut:
+    return LeftOut(series.symbol, reason, int(series.instants[-1]) if len(series.instants) else None)
+
+
+def _check_reaches(whole: Series, series: Series, cutoff: int) -> None:
+    if not len(series.instants):
+        raise DataError(f"the first bar, at {format_instant(whole.instants[0], whole.zone)}, is after `as_of`")
+    if cutoff - int(series.instants[-1]) > max(_LONGEST_CLOSURE, 2 * bar_size(series.instants)):
+        raise DataError(
+            f"stale: the last bar, at {format_instant(series.instants[-1], whole.zone)}, is long before `as_of`"
+        )
+
+
+def plan(
+    selection: Selection, horizon: int, future: Times | None = None, calendar: str | None = None
+) -> tuple[list[ForecastInput], list[LeftOut]]:
+    """Give each history its future timestamps, and leave out those that stop before the others do."""
+    inputs, left_out = [], list(selection.left_out)
+    common = max((int(history.instants[-1]) for _, history in selection.usable), default=0)
+    shared: dict[int, tuple[np.ndarray, Schedule]] = {}  # most of a universe trades at the very same times
+
+    def schedule(series: Series) -> Schedule:
+        instants = timetable_instants(series)
+        known = shared.get(len(instants))
+        if known is None or not np.array_equal(known[0], instants):
+            known = shared[len(instants)] = instants, infer_schedule(instants, series.zone, calendar)
+        return known[1]
+
+    for series, history in selection.usable:
+        last = int(history.instants[-1])
+        if last < common and _is_stale(history.instants, schedule(series), common):
+            ends, others = (format_instant(instant, series.zone) for instant in (last, common))
+            reason = (
+                f"stale: the last traded bar is at {ends}, and others run to {others}; `as_of` sets an earlier date"
+            )
+            left_out.append(_left_out(series, reason))
+            continue
+        end = int(series.instants[-1])  # after any filler or bad bar that was dropped
+        instants = schedule(series).after(end, horizon) if future is None else _on_clock(future, series.zone)
+        if instants[0] <= end:
+            starts, ends = (format_instant(instant, series.zone) for instant in (instants[0], end))
+            raise OptionError(f"future starts at {starts}, which is not after the last bar, at {ends}")
+        inputs.append(make_input(series, history, instants))
+    return inputs, left_out
+
+
+def _is_stale(instants: np.ndarray, schedule: Schedule, common: int) -> bool:
+    """Whether a bar that was due by the common date is missing. A thinly traded symbol may skip as many as usual."""
+    last, size = int(instants[-1]), bar_size(instants)
+    if schedule.after(last, 1)[0] > common:
+        return False
+    gaps = np.diff(instants[-100:])
+    gaps = gaps[gaps <= 12 * size]
+    return size >= 0.9 * DAY or common - last >= np.quantile(gaps, 0.9, method="higher")
+
+
+def _on_clock(future: Times, zone: str | None) -> np.ndarray:
+    """As with `as_of`, times with no zone are on the series' clock, and a series with none takes them as written."""
+    if zone is None:
+        return to_wall(future.instants, future.zone)
+    return future.instants if future.zone else from_wall(future.instants, zone)[0]
+
+
+def require_some(usable: int, left_out: list[LeftOut]) -> None:
+    """A scan goes on past a bad symbol, but not with none left."""
+    if usable:
+        return
+    reasons = "; ".join(map(str, left_out[:3])) + ("; ..." if len(left_out) > 3 else "")
+    raise DataError(
+        reasons if len(left_out) == 1 else f"none of the {len(left_out)} symbols can be forecast: {reasons}"
+    )

@@ -1,0 +1,1 @@
+"""Files in and out: readers, table writers, atomic writes, versioned JSON and progress bars."""

@@ -1,0 +1,1 @@
+"""Reading bars from files and frames."""

@@ -1,0 +1,63 @@
+"""Paths as users write them, and what a write leaves in place."""
+
+import os
+import stat
+
+import pytest
+
+import kronos_rt
+from kronos_rt.cli.main import main
+from kronos_rt.errors import DataError, OptionError
+from kronos_rt.io.files import atomic
+from tests.data.bars import known_bars
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    known_bars(60).to_csv(tmp_path / "bars.csv", index=False)
+    return tmp_path
+
+
+def test_a_private_file_stays_private(tmp_path):
+    (target := tmp_path / "signals.csv").touch(0o600)
+    with atomic(target) as staged:
+        staged.write_text("new")
+    assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("new", 0o600)
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(target := tmp_path / "feed.csv")
+    with pytest.raises(OptionError, match="a device or a pipe"), atomic(target):
+        pass
+    assert target.is_fifo()
+
+
+def test_a_tilde_is_the_home_folder_in_both_directions(home):
+    rt = kronos_rt.load("demo", threads=1)
+    live = rt.stream("~/bars.csv", samples=2)
+    live.save("~/live.snapshot")
+    assert (rt.restore("~/live.snapshot").forecast().paths == live.forecast().paths).all()
+    assert (home / "live.snapshot").is_file() and not any((home / "elsewhere").iterdir())
+    with pytest.raises(OptionError, match="would destroy it"):
+        live.save("~/bars.csv")
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(home):
+    with pytest.raises(DataError, match="No such file"):
+        kronos_rt.read_bars("~$bars.xlsx")
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["forecast", "../bars.csv", "--output=~/bars.csv"], "it is an input"),
+        (["evaluate", "../bars.csv", "--output=../bars.csv/report.json"], "not a folder that can be written to"),
+        (["stream", "../bars.csv", "--snapshot=../bars.csv/live"], "not a folder that can be written to"),
+    ],
+)
+def test_an_output_is_refused_before_the_model_is_loaded(arguments, words, home, capsys):
+    assert main([*arguments, "--model", "./missing"]) == 2
+    assert words in capsys.readouterr().err

@@ -1,0 +1,162 @@
+"""Stand-ins for torch.cuda that keep CUDA's rules of order, so that the code for a card runs on the CPU.
+
+A stream is lazy: it does nothing until the host waits for it, so a buffer that is reused too soon gives wrong results.
+Each stand-in checks its arguments against the signature of what it replaces.
+"""
+
+import contextlib
+import inspect
+import threading
+from collections import Counter, deque
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kronos_kernels.triton import GpuInfo, TritonKernels, cuda
+from kronos_kernels.triton.launch import Launch
+
+_SIGNATURES = {
+    name: inspect.signature(function)
+    for name, function in {
+        "stream": torch.cuda.Stream.__new__,
+        "begin": torch.cuda.CUDAGraph.capture_begin,
+        "record": torch.cuda.Event.record,
+        "device": torch.cuda.device,
+        "current": torch.cuda.current_stream,
+    }.items()
+}
+
+
+class Stream:
+    def __init__(self, *arguments, **options):
+        _SIGNATURES["stream"].bind(None, *arguments, **options)
+        self.waiting, self.graph, self.lock = deque(), None, threading.RLock()
+
+    def add(self, work):
+        (self.graph.work if self.graph else self.waiting).append(work)
+
+    def drain(self, until=lambda: False):
+        assert not self.graph, "waited during a capture"
+        with self.lock:
+            while self.waiting and not until():
+                self.waiting.popleft()()
+
+
+class FakeCuda:
+    """`run` is what a launch does when its turn comes."""
+
+    def __init__(self, run):
+        self.counts, self.default, self._local, self._run = Counter(), Stream(), threading.local(), run
+        self.loaded, self.graphs_alive = set(), 0
+
+    @property
+    def current(self):
+        return getattr(self._local, "stream", self.default)
+
+    def _add(self, kind, work):
+        assert self.current is not self.default, f"a {kind} went to the caller's stream"
+        self.counts[kind] += 1
+        self.current.add(work)
+
+    @contextlib.contextmanager
+    def installed(self):
+        fake = self
+
+        class Event:
+            done, stream = True, None
+
+            def record(self, *arguments):
+                self.done, self.stream = False, _SIGNATURES["record"].bind(self, *arguments).arguments["stream"]
+                self.stream.add(lambda: setattr(self, "done", True))
+
+            def synchronize(self):
+                if self.stream:
+                    fake.counts["event wait"] += 1
+                    self.stream.drain(lambda: self.done)
+
+        class Graph:
+            def __init__(self):
+                fake.graphs_alive += 1
+
+            def capture_begin(self, **options):
+                assert _SIGNATURES["begin"].bind(self, **options).arguments["capture_error_mode"] == "thread_local"
+                assert fake.current is not fake.default and not fake.current.graph and not fake.current.waiting
+                fake.counts["capture"] += 1
+                self.work, fake.current.graph = [], self
+
+            def capture_end(self):
+                assert fake.current.graph is self
+                fake.current.graph = None
+
+            def replay(self):
+                work = self.work
+                fake._add("replay", lambda: [each() for each in work])
+
+            def __del__(self):
+                fake.graphs_alive -= 1
+                fake.counts["graph destroyed in a capture"] += bool(fake.current.graph)
+
+        def launch(step):
+            assert not fake.current.graph or id(step) in fake.loaded, "a kernel would compile inside a capture"
+            fake.loaded.add(id(step))
+            fake._add("launch", lambda: fake._run(step))
+
+        def device(*arguments):
+            _SIGNATURES["device"].bind(*arguments)
+            return contextlib.nullcontext()
+
+        def current_stream(*arguments):
+            _SIGNATURES["current"].bind(*arguments)
+            return fake.current
+
+        def set_stream(stream):
+            fake._local.stream = stream
+
+        replaced = {"device": device, "current_stream": current_stream, "set_stream": set_stream}
+        with (
+            mock.patch.multiple(torch.cuda, Stream=Stream, Event=Event, CUDAGraph=Graph, **replaced),
+            mock.patch.object(Launch, "__call__", launch),
+            mock.patch.object(cuda, "_capture_stream", lambda index, stream=Stream(): stream),  # noqa: B008
+        ):
+            yield self
+
+    def kernels(self, card=None):
+        """TritonKernels as on a card, with its arrays on the CPU."""
+        fake = self
+
+        class Calls(TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                kwargs = dict(kwargs or {})
+                kwargs.pop("pin_memory", None)
+                if func is Tensor.copy_:
+                    assert kwargs == {"non_blocking": True}
+                    return fake._add("upload", lambda: args[0].numpy().__setitem__(..., args[1].numpy()))
+                if func is torch.mm:
+                    return fake._add("blas", lambda: func(*args, **kwargs))
+                if func is Tensor.to:
+                    fake.counts["read"] += 1
+                    with torch._C.DisableTorchFunction():
+                        fake.current.drain()
+                if func in (torch.zeros, torch.tensor):
+                    assert fake.current is not fake.default and not fake.current.graph
+                    fake.counts["allocation"] += 1
+                return func(*args, **kwargs)
+
+        class Queue(cuda.CudaQueue):
+            depth = threading.local()
+
+            @contextlib.contextmanager
+            def entered(self):
+                outermost = not getattr(self.depth, "inside", False)
+                self.depth.inside = True
+                try:
+                    with super().entered(), Calls() if outermost else contextlib.nullcontext():
+                        yield
+                finally:
+                    self.depth.inside = not outermost
+
+        kernels = TritonKernels("cpu", card=card or GpuInfo(0, 1))
+        kernels._queue, kernels.budget = Queue(torch.device("cuda", 0)), kernels.budget._replace(buckets=True)
+        return kernels

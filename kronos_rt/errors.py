@@ -1,5 +1,8 @@
 """What bad input raises. A command prints any of these in one line and exits 2."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class KronosError(ValueError):
     """The base of every error that the user can mend."""
@@ -19,3 +22,27 @@ class OptionError(KronosError):
 
 class BackendError(KronosError):
     """A backend or device that is missing, out of memory or gives wrong results."""
+
+
+class MissingExtraError(BackendError, ImportError):
+    """An optional dependency that is not installed."""
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Turn a failed import inside the block into an error that gives the install command.
+
+    Args:
+        extra: the name of the extra that brings the missing package, such as "torch".
+        feature: what needs it, such as "training".
+
+    Raises:
+        MissingExtraError: if the block imports a package that is not installed.
+    """
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{feature} needs {error.name}, which is not installed: "
+            f'run `pip install ".[{extra}]"` in your clone of kronos-rt'
+        ) from error

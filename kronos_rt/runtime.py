@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from kronos_rt.backends.opening import open_engine
+from kronos_rt.data.checks import whole_number
 from kronos_rt.data.clock import bar_size
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.engine.core import Engine
@@ -13,7 +14,7 @@ from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import checked_correction
 from kronos_rt.forecast.inputs import make_input, sample_paths
 from kronos_rt.forecast.result import Forecast
-from kronos_rt.forecast.settings import SamplingOptions, resolve_settings, whole_number
+from kronos_rt.forecast.settings import SamplingOptions, resolve_settings
 from kronos_rt.forecast.universe import plan, read_future, require_some, select
 from kronos_rt.io.progress import progress_bar
 from kronos_rt.io.readers.reading import read_table

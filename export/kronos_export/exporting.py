@@ -13,8 +13,9 @@ from kronos_rt.backends.bundle.manifest import FILES, KIND, Limits, Manifest, de
 from kronos_rt.backends.bundle.ort import import_onnxruntime
 from kronos_rt.backends.bundle.trt_builder import ENGINE_FILES, Library, build_engines
 from kronos_rt.backends.opening import BUNDLE_MANIFEST, default_threads
+from kronos_rt.data.checks import whole_number
 from kronos_rt.errors import BackendError, ModelError, OptionError
-from kronos_rt.forecast.settings import MAX_SAMPLES, whole_number
+from kronos_rt.forecast.settings import MAX_SAMPLES
 from kronos_rt.io.files import atomic, check_writable, user_path
 from kronos_rt.model.checkpoint import MAX_CONTEXT, Checkpoint
 from kronos_rt.model.sources import Source

@@ -12,11 +12,11 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from kronos_rt.data.checks import whole_number
 from kronos_rt.data.clock import DAY, MINUTE, bar_size, to_wall
 from kronos_rt.data.messages import plural
 from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN, VOLUME
 from kronos_rt.errors import OptionError
-from kronos_rt.forecast.settings import whole_number
 from kronos_rt.io.files import atomic
 
 if TYPE_CHECKING:

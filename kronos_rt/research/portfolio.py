@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kronos_rt.data.checks import whole_number
 from kronos_rt.data.clock import DAY, to_wall
 from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN
 from kronos_rt.errors import OptionError
-from kronos_rt.forecast.settings import whole_number
 from kronos_rt.research.market import Market, SymbolBars
 
 MAX_CELLS = 100_000_000  # bars x symbols, of some 40 bytes each

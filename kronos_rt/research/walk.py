@@ -12,12 +12,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from kronos_rt.data.checks import whole_number
 from kronos_rt.data.messages import plural
 from kronos_rt.data.series import COLUMNS, MIN_BARS
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import Calibration, checked_correction, open_calibration
 from kronos_rt.forecast.result import QUANTILES, quantile_levels
-from kronos_rt.forecast.settings import resolve_settings, whole_number
+from kronos_rt.forecast.settings import resolve_settings
 from kronos_rt.io.progress import progress_bar
 from kronos_rt.io.readers.table import timestamps
 from kronos_rt.research.cluster import run_remotely

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kronos_rt.data.checks import whole_number
 from kronos_rt.data.clock import bar_size, format_instant
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Rollout, Sampling, Window
@@ -18,7 +19,7 @@ from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import Calibration, open_calibration
 from kronos_rt.forecast.inputs import sample_paths
 from kronos_rt.forecast.result import Forecast, LeftOut
-from kronos_rt.forecast.settings import Settings, whole_number
+from kronos_rt.forecast.settings import Settings
 from kronos_rt.forecast.universe import require_some, select
 from kronos_rt.io.readers.reading import read_table
 from kronos_rt.stream import snapshot

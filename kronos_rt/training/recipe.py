@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from kronos_rt.data.checks import whole_number
 from kronos_rt.data.clock import to_instant
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.errors import OptionError
-from kronos_rt.forecast.settings import whole_number
 from kronos_rt.model.checkpoint import MAX_CONTEXT
 from kronos_rt.model.config import SIZES
 

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from kronos_rt.benchmark import report, suite
     from kronos_rt.benchmark.case import Case
-    from kronos_rt.forecast.settings import whole_number
+    from kronos_rt.data.checks import whole_number
 
     if args.shape and args.model:
         raise OptionError("give --shape or --model, not both")

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from kronos_rt.cli.output import say
     from kronos_rt.cli.serving import serve
-    from kronos_rt.forecast.settings import whole_number
+    from kronos_rt.data.checks import whole_number
     from kronos_rt.io.readers.reading import read_table
     from kronos_rt.stream.snapshot import check_target
 

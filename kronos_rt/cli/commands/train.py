@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kronos_rt.forecast.settings import whole_number
+    from kronos_rt.data.checks import whole_number
     from kronos_rt.io.readers.reading import to_series
     from kronos_rt.training.recipe import Recipe
 

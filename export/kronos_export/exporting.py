@@ -7,12 +7,13 @@ from pathlib import Path
 
 from kronos_export.provenance import bundle_folder, checkpoint_of, locate
 from kronos_export.verification import Report, check_bundle
-from kronos_rt.backends.bundle import cuda, open_bundle
-from kronos_rt.backends.bundle.layout import ENGINES, PRECISIONS
+from kronos_rt.backends.bundle import cuda
+from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST, ENGINES, PRECISIONS
 from kronos_rt.backends.bundle.manifest import FILES, KIND, Limits, Manifest, describe, write_manifest
+from kronos_rt.backends.bundle.opening import open_bundle
 from kronos_rt.backends.bundle.ort import import_onnxruntime
 from kronos_rt.backends.bundle.trt_builder import ENGINE_FILES, Library, build_engines
-from kronos_rt.backends.opening import BUNDLE_MANIFEST, default_threads
+from kronos_rt.backends.opening import default_threads
 from kronos_rt.data.checks import whole_number
 from kronos_rt.errors import BackendError, ModelError, OptionError
 from kronos_rt.forecast.settings import MAX_SAMPLES

@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST
 from kronos_rt.backends.bundle.manifest import Manifest
-from kronos_rt.backends.opening import BUNDLE_MANIFEST
 from kronos_rt.engine.weights import fingerprint
 from kronos_rt.errors import ModelError
 from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint

@@ -8,6 +8,7 @@ from kronos_rt.engine.stages import Model, Stack
 from kronos_rt.model.config import BAR_WIDTH
 
 OPSET = 24  # the first with TensorScatter
+BUNDLE_MANIFEST = "bundle.json"
 WEIGHTS = "weights.bin"
 FORECAST = "forecast"
 ENGINES = "engines"

@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kronos_rt.backends.bundle.layout import GRAPH_FILES, OPSET, WEIGHTS, Signature, Stage, signature
-from kronos_rt.backends.opening import BUNDLE_MANIFEST
+from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST, GRAPH_FILES, OPSET, WEIGHTS, Signature, Stage, signature
 from kronos_rt.engine.stages import Model
 from kronos_rt.errors import ModelError
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig

@@ -14,7 +14,7 @@ demo: .venv/installed
 	@$(BIN)/kronos-rt demo --format table
 
 test: .venv/dev-installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -38,7 +38,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml setup.py | $(BIN)/python
-	@echo "Installing kronos-rt and PyTorch in .venv, which takes a few minutes"
+	@echo "Installing kronos-rt in .venv, which takes about a minute"
 	$(PIP) -e .
 	@touch $@
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 from tqdm import tqdm
 
 from kronos_rt.backends.modules import engine_for
@@ -22,14 +21,15 @@ from kronos_rt.forecast.settings import MAX_SAMPLES, Settings, checked_sampling
 from kronos_rt.model.config import CALENDAR
 from kronos_rt.model.label import ModelLabel
 from kronos_rt.model.predictor import Kronos
+from kronos_rt.model.pytorch import torch
 from kronos_rt.model.tokenizer import KronosTokenizer
 
 __all__ = ["Kronos", "KronosPredictor", "KronosTokenizer", "auto_regressive_inference", "calc_time_stamps"]
 
-_EPSILON = 1e-5  # added to each deviation
+_EPSILON = 1e-5  # the reference adds this to each standard deviation
 
 
-class _Draw(NamedTuple):
+class _SamplingArguments(NamedTuple):
     """The reference's sampling arguments."""
 
     pred_len: int
@@ -40,31 +40,64 @@ class _Draw(NamedTuple):
     verbose: bool
 
 
-def _mean_paths(tokenizer: Any, model: Any, context: int, windows: Sequence[Window], draw: _Draw) -> list[np.ndarray]:
-    """For each window, the mean decoded bars of history and forecast that the context holds."""
+class _SeriesArguments(NamedTuple):
+    """What the caller gave for one series."""
+
+    df: Any
+    x_timestamp: Any
+    y_timestamp: Any
+    name_suffix: str = ""  # follows an argument's name in an error, as in "df_list[2]"
+
+
+def _mean_paths(
+    tokenizer: Any, model: Any, context: int, windows: Sequence[Window], arguments: _SamplingArguments
+) -> tuple[list[np.ndarray], ModelLabel]:
+    """Sample paths from each window.
+
+    Returns:
+        For each window, the last `context` of its decoded history followed by the mean of its paths; and the model's
+        label.
+    """
     context = whole_number("max_context", context, 1)
-    horizon = whole_number("pred_len", draw.pred_len, 1, context, " (max_context)")
-    paths = whole_number("sample_count", draw.sample_count, 1, MAX_SAMPLES)
-    top_p = 1.0 if draw.top_p is None else min(max(draw.top_p, 1e-9), 1.0)  # 0 keeps one token, and past 1 keeps all
-    sampling = checked_sampling(draw.T, max(draw.top_k or 0, 0), top_p)
-    Settings(horizon, paths, context, sampling).check_size(len(windows))
+    horizon = whole_number("pred_len", arguments.pred_len, 1, context, " (max_context)")
+    paths = whole_number("sample_count", arguments.sample_count, 1, MAX_SAMPLES)
+    # In the reference, a top-p of 0 keeps one token, one above 1 keeps all, and a negative top-k is ignored.
+    top_p = 1.0 if arguments.top_p is None else min(max(arguments.top_p, 1e-9), 1.0)
+    top_k = max(arguments.top_k or 0, 0)
+    sampling = checked_sampling(arguments.T, top_k, top_p)
+    Settings(horizon=horizon, samples=paths, lookback=context, sampling=sampling).check_size(len(windows))
+
     engine = engine_for(model, tokenizer, context)
     for note in engine.label.notes:
         logging.getLogger("kronos_rt").warning("%s", note)
+    # The seed comes from torch's generator, so that `torch.manual_seed` repeats a forecast.
     seed = int(torch.randint(2**62, (), device="cpu"))
     uniforms = np.stack([draw_uniforms(seed, series, 0, paths, horizon) for series in range(len(windows))])
-    with tqdm(total=uniforms.size // 2, unit="bar", disable=not draw.verbose) as bar:
+    with tqdm(total=len(windows) * paths * horizon, unit="bar", disable=not arguments.verbose) as bar:
         rollout = engine.forecast(windows, uniforms, sampling, bar.update)
-    return [np.concatenate(parts)[-context:] for parts in zip(rollout.history, rollout.bars.mean(1), strict=True)]
+    decoded = [
+        np.concatenate([history, forecast])[-context:]
+        for history, forecast in zip(rollout.history, rollout.bars.mean(1), strict=True)
+    ]
+    return decoded, engine.label
+
+
+def _float32(values: Any) -> np.ndarray:
+    if torch.is_tensor(values):
+        values = values.detach().float().cpu()
+    return np.asarray(values, np.float32)
 
 
 def _windows(x: Any, x_stamp: Any, y_stamp: Any, clip: float) -> list[Window]:
-    """From arrays or tensors: [series, bars, 6], [series, bars, 5] and [series, horizon, 5]."""
-    bars, past, future = (
-        np.asarray(part.detach().float().cpu() if torch.is_tensor(part) else part, np.float32)
-        for part in (x, x_stamp, y_stamp)
+    """Make a window for each series from the arguments of `auto_regressive_inference`."""
+    bars, past, future = _float32(x), _float32(x_stamp), _float32(y_stamp)
+    shapes_agree = (
+        bars.ndim == future.ndim == 3
+        and len(bars) == len(future) > 0
+        and past.shape == (*bars.shape[:2], len(CALENDAR))
+        and future.shape[2] == len(CALENDAR)
     )
-    if bars.ndim != 3 or not len(bars) or past.shape != (*bars.shape[:2], 5) or future.shape[::2] != past.shape[::2]:
+    if not shapes_agree:
         shapes = f"{bars.shape}, {past.shape} and {future.shape}"
         raise DataError(
             f"x, x_stamp and y_stamp must be [series, bars, 6], [.., 5] and [series, ahead, 5], not {shapes}"
@@ -88,12 +121,38 @@ def auto_regressive_inference(
     sample_count: int = 5,
     verbose: bool = False,
 ) -> np.ndarray:
-    """Normalised bars in; the mean of the last `max_context` decoded bars out, the forecast being the last of them."""
-    draw = _Draw(pred_len, T, top_k, top_p, sample_count, verbose)
-    return np.stack(_mean_paths(tokenizer, model, max_context, _windows(x, x_stamp, y_stamp, clip), draw))
+    """Forecast from bars that are already normalised.
+
+    Args:
+        tokenizer: a `KronosTokenizer`, ours or the reference's.
+        model: a `Kronos`, ours or the reference's.
+        x: normalised bars, [series, bars, 6], as an array or a tensor.
+        x_stamp: their calendar fields, [series, bars, 5].
+        y_stamp: the calendar fields of the bars to forecast, [series, pred_len, 5].
+        max_context: the largest number of bars that the model reads at once.
+        pred_len: the number of bars to forecast, at most `max_context`.
+        clip: `x` is clipped to this size.
+        T: the sampling temperature.
+        top_k: keep this many tokens; 0 keeps all. Any other value overrides `top_p`.
+        top_p: keep the likeliest tokens up to this probability.
+        sample_count: the number of paths to average.
+        verbose: show a progress bar.
+
+    Returns:
+        Normalised bars, [series, at most max_context, 6]: the decoded history, then the mean forecast.
+
+    Raises:
+        DataError: if the arrays have the wrong shapes.
+        OptionError: if an option is out of range.
+        ModelError: if a module is not of the published architecture, or a weight is not finite.
+    """
+    arguments = _SamplingArguments(pred_len, T, top_k, top_p, sample_count, verbose)
+    decoded, _ = _mean_paths(tokenizer, model, max_context, _windows(x, x_stamp, y_stamp, clip), arguments)
+    return np.stack(decoded)
 
 
 def _stamps(timestamps: Any, name: str) -> np.ndarray:
+    """Return the calendar fields [bars, 5] of timestamps, on their own wall clock. `name` is for messages."""
     try:
         if pd.api.types.is_numeric_dtype(pd.Index(timestamps)):
             raise TypeError("these are numbers")
@@ -105,20 +164,38 @@ def _stamps(timestamps: Any, name: str) -> np.ndarray:
     return calendar_fields(times.tz_localize(None).as_unit("ns").asi8)
 
 
+def _stamps_for(count: int, timestamps: Any, name: str) -> np.ndarray:
+    """Return `_stamps`, after checking that there is one for each of `count` bars."""
+    stamps = _stamps(timestamps, name)
+    if len(stamps) != count:
+        raise DataError(f"{name} has {len(stamps)} timestamps for {count} bars")
+    return stamps
+
+
 def calc_time_stamps(x_timestamp: Any) -> pd.DataFrame:
-    """Minute, hour, weekday, day and month of each timestamp."""
+    """Return a frame of the minute, hour, weekday, day and month of each timestamp in a Series or an index.
+
+    Raises:
+        DataError: if a value is missing or is not a timestamp.
+    """
     index = x_timestamp.index if isinstance(x_timestamp, pd.Series) else None
     return pd.DataFrame(_stamps(x_timestamp, "x_timestamp"), index, list(CALENDAR))
 
 
 def _values(frame: Any, name: str) -> np.ndarray:
-    """float32 [bars, 6], a column after another in memory: the order of the sums decides some tokens."""
+    """Return a frame's bars as float32 [bars, 6]. `name` is for messages.
+
+    As in the reference, a frame with no volume gets zeros for both volume and amount, and a missing amount is the
+    volume times the mean price.
+    """
     if not isinstance(frame, pd.DataFrame):
         raise DataError(f"{name} must be a pandas DataFrame, not {type(frame).__name__}")
     if missing := [column for column in PRICES if column not in frame]:
         raise DataError(f"{name} has no column {', '.join(missing)}")
     if frame.empty:
         raise DataError(f"{name} has no rows")
+    # The array is column-major like the reference's. That decides the order of the sums in the mean and the
+    # deviation, and their rounding decides some tokens.
     values = np.zeros((len(frame), len(COLUMNS)), np.float32, order="F")
     for i, column in enumerate(COLUMNS if "volume" in frame else PRICES):
         try:
@@ -126,21 +203,39 @@ def _values(frame: Any, name: str) -> np.ndarray:
             values[:, i] = cells.to_numpy(np.float32, na_value=np.nan)
         except (TypeError, ValueError) as error:
             raise DataError(f"{name} must have one column {column}, of numbers: {error}") from None
-        if not (finite := np.isfinite(values[:, i])).all():
+        finite = np.isfinite(values[:, i])
+        if not finite.all():
             raise DataError(f"{name} has a NaN or an infinity in column {column}, row {frame.index[finite.argmin()]}")
     return values
 
 
 class KronosPredictor:
-    """Takes our modules or the reference's, and moves them to `device`: by default a CUDA GPU, or else the CPU."""
+    """Forecasts from frames of bars, with the reference's interface.
+
+    Args:
+        model: a `Kronos`, ours or the reference's.
+        tokenizer: a `KronosTokenizer`, ours or the reference's.
+        device: where both modules are moved; by default a CUDA GPU if there is one, and else the CPU.
+        max_context: the largest number of bars that the model reads at once.
+        clip: normalised bars are clipped to this size.
+
+    Raises:
+        BackendError: if `device` is a GPU and PyTorch finds none.
+    """
 
     def __init__(self, model: Any, tokenizer: Any, device: Any = None, max_context: int = 512, clip: float = 5) -> None:
-        self.device = device if device is not None else "cuda:0" if torch.cuda.is_available() else "cpu"
+        if device is None:
+            device = "cuda:0" if torch.cuda.is_available() else "cpu"
+        self.device = device
         if torch.device(self.device).type == "cuda" and not torch.cuda.is_available():
             raise BackendError(f"PyTorch finds no GPU for device {device!r}: pass device='cpu', or leave it out")
         self.model, self.tokenizer = model.to(self.device), tokenizer.to(self.device)
         self.max_context, self.clip = max_context, clip
-        self.price_cols, self.vol_col, self.amt_vol, self.time_cols = list(PRICES), "volume", "amount", list(CALENDAR)
+        # Scripts read these attributes of the reference's predictor.
+        self.price_cols = list(PRICES)
+        self.vol_col = "volume"
+        self.amt_vol = "amount"
+        self.time_cols = list(CALENDAR)
 
     def generate(
         self,
@@ -154,9 +249,26 @@ class KronosPredictor:
         sample_count: int,
         verbose: bool,
     ) -> np.ndarray:
-        """Normalised bars [series, bars, 6] in; the normalised mean forecast [series, pred_len, 6] out."""
-        options = self.max_context, pred_len, self.clip, T, top_k, top_p, sample_count, verbose
-        return auto_regressive_inference(self.tokenizer, self.model, x, x_stamp, y_stamp, *options)[:, -pred_len:]
+        """Return the normalised mean forecast [series, pred_len, 6] from normalised bars [series, bars, 6].
+
+        The arguments and errors are those of `auto_regressive_inference`.
+        """
+        decoded = auto_regressive_inference(
+            self.tokenizer,
+            self.model,
+            x,
+            x_stamp,
+            y_stamp,
+            max_context=self.max_context,
+            pred_len=pred_len,
+            clip=self.clip,
+            T=T,
+            top_k=top_k,
+            top_p=top_p,
+            sample_count=sample_count,
+            verbose=verbose,
+        )
+        return decoded[:, -pred_len:]
 
     def predict(
         self,
@@ -170,9 +282,29 @@ class KronosPredictor:
         sample_count: int = 1,
         verbose: bool = True,
     ) -> pd.DataFrame:
-        """The mean of `sample_count` paths, indexed by `y_timestamp`."""
-        draw = _Draw(pred_len, T, top_k, top_p, sample_count, verbose)
-        return self._predict({"": (df, x_timestamp, y_timestamp)}, draw)[0]
+        """Forecast one series.
+
+        Args:
+            df: the history, with the columns open, high, low and close, and optionally volume and amount.
+            x_timestamp: the time of each row of `df`, as a Series or an index.
+            y_timestamp: the `pred_len` times to forecast.
+            pred_len: the number of bars to forecast, at most `max_context`.
+            T: the sampling temperature.
+            top_k: keep this many tokens; 0 keeps all. Any other value overrides `top_p`.
+            top_p: keep the likeliest tokens up to this probability.
+            sample_count: the number of paths to average.
+            verbose: show a progress bar.
+
+        Returns:
+            The mean of the paths, with all six columns, indexed by `y_timestamp`.
+
+        Raises:
+            DataError: if a column is missing, a value is not a finite number, or the timestamps don't fit the bars.
+            OptionError: if an option is out of range.
+            ModelError: if a module is not of the published architecture, or a weight is not finite.
+        """
+        arguments = _SamplingArguments(pred_len, T, top_k, top_p, sample_count, verbose)
+        return self._predict([_SeriesArguments(df, x_timestamp, y_timestamp)], arguments)[0]
 
     def predict_batch(
         self,
@@ -186,30 +318,36 @@ class KronosPredictor:
         sample_count: int = 1,
         verbose: bool = True,
     ) -> list[pd.DataFrame]:
-        """`predict` for each frame, in one batch. Their lengths may differ."""
+        """Return `predict`'s result for each frame, computed in one batch. The histories may differ in length.
+
+        The three lists hold `predict`'s first three arguments for each series. The other arguments and the errors are
+        the same, and lists that are empty or of different lengths raise OptionError.
+        """
         lists = df_list, x_timestamp_list, y_timestamp_list
         if not all(isinstance(part, list | tuple) and len(part) == len(df_list) > 0 for part in lists):
             raise OptionError("df_list, x_timestamp_list and y_timestamp_list must be lists of one length, not empty")
-        series = {f"_list[{i}]": one for i, one in enumerate(zip(*lists, strict=True))}
-        return self._predict(series, _Draw(pred_len, T, top_k, top_p, sample_count, verbose))
-
-    def _predict(self, series: dict[str, tuple[Any, ...]], draw: _Draw) -> list[pd.DataFrame]:
-        """Each key follows an argument's name in an error."""
-        windows, scales = [], []
-        for suffix, (frame, past, future) in series.items():
-            values, stamps = _values(frame, f"df{suffix}"), []
-            for name, times, count in (("x_timestamp", past, len(values)), ("y_timestamp", future, draw.pred_len)):
-                stamps.append(_stamps(times, name + suffix))
-                if len(times) != count:
-                    raise DataError(f"{name}{suffix} has {len(times)} timestamps for {count} bars")
-            mean, scale = values.mean(0), values.std(0) + _EPSILON
-            windows.append(Window(((values - mean) / scale).clip(-self.clip, self.clip), np.concatenate(stamps)))
-            scales.append((mean, scale, future))
-        decoded = _mean_paths(self.tokenizer, self.model, self.max_context, windows, draw)
-        frames = [
-            pd.DataFrame(bars[-draw.pred_len :] * scale + mean, future, list(COLUMNS))
-            for bars, (mean, scale, future) in zip(decoded, scales, strict=True)
+        series = [
+            _SeriesArguments(df, past, future, name_suffix=f"_list[{index}]")
+            for index, (df, past, future) in enumerate(zip(*lists, strict=True))
         ]
-        for frame in frames:
-            frame.attrs.update(ModelLabel("the model", getattr(self.model, "is_demo", False)).fields)
+        return self._predict(series, _SamplingArguments(pred_len, T, top_k, top_p, sample_count, verbose))
+
+    def _predict(self, series: list[_SeriesArguments], arguments: _SamplingArguments) -> list[pd.DataFrame]:
+        windows, statistics = [], []
+        for one in series:
+            values = _values(one.df, f"df{one.name_suffix}")
+            past = _stamps_for(len(values), one.x_timestamp, f"x_timestamp{one.name_suffix}")
+            future = _stamps_for(arguments.pred_len, one.y_timestamp, f"y_timestamp{one.name_suffix}")
+            mean, scale = values.mean(0), values.std(0) + _EPSILON
+            normalised = ((values - mean) / scale).clip(-self.clip, self.clip)
+            windows.append(Window(normalised, np.concatenate([past, future])))
+            statistics.append((mean, scale))
+
+        decoded, label = _mean_paths(self.tokenizer, self.model, self.max_context, windows, arguments)
+        frames = []
+        for one, bars, (mean, scale) in zip(series, decoded, statistics, strict=True):
+            forecast = bars[-arguments.pred_len :] * scale + mean
+            frame = pd.DataFrame(forecast, index=one.y_timestamp, columns=list(COLUMNS))
+            frame.attrs.update(label.fields)
+            frames.append(frame)
         return frames

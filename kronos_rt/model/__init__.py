@@ -1,4 +1,4 @@
 """Configs, checkpoints and the training-time PyTorch modules.
 
-`config`, `checkpoint`, `sources` and `storage` need only NumPy. `predictor` and `tokenizer` import torch.
+`config`, `checkpoint`, `label`, `sources` and `storage` need only NumPy. The others need the `torch` extra.
 """

@@ -10,18 +10,32 @@ import numpy as np
 
 from kronos_rt.errors import ModelError, OptionError
 from kronos_rt.io.files import atomic, user_path
+from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import BAR_WIDTH, SIZES, Config, PredictorConfig, Size, TokenizerConfig, named_size
 from kronos_rt.model.sources import MANIFEST, TOKENIZER, Source
 from kronos_rt.model.storage import Tensors
 
-FORMAT_VERSION = 1
+FORMAT = StoredFormat(version=1, error=ModelError)
 MAX_CONTEXT = 65_536
 
 
 @dataclass(eq=False)
 class Checkpoint:
-    """Each mapping is a whole `state_dict`, buffers included: float32, but for the tokenizer's two `*basis`."""
+    """A predictor and its tokenizer, with everything that is needed to run them.
+
+    Attributes:
+        name: what the user called the model, for messages.
+        predictor_config: the predictor's shape.
+        predictor: its whole `state_dict`, buffers included, in float32.
+        tokenizer_config: the tokenizer's shape.
+        tokenizer: its whole `state_dict`, in float32 except for the two `*basis` tables of integers.
+        context: the largest number of bars that the predictor reads at once.
+        is_demo: whether this is the built-in demonstration model, or a copy of it.
+
+    Raises:
+        ModelError: if the predictor can't read the tokenizer's tokens.
+    """
 
     name: str
     predictor_config: PredictorConfig
@@ -36,6 +50,7 @@ class Checkpoint:
 
 
 def check_pair(name: str, predictor: PredictorConfig, tokenizer: TokenizerConfig) -> None:
+    """Raise ModelError unless the tokenizer reads bars and makes tokens that the predictor called `name` reads."""
     if (predictor.s1_bits, predictor.s2_bits) != (tokenizer.s1_bits, tokenizer.s2_bits):
         raise ModelError(
             f"The tokenizer makes tokens of {tokenizer.s1_bits} + {tokenizer.s2_bits} bits, but {name} reads "
@@ -51,9 +66,21 @@ def check_pair(name: str, predictor: PredictorConfig, tokenizer: TokenizerConfig
 def load_checkpoint(
     model: Source, tokenizer: Source | None = None, *, revision: str | None = None, max_context: int | None = None
 ) -> Checkpoint:
-    """Read a model by alias, hub id or folder, with the tokenizer and context length that belong to it.
+    """Read a model, with the tokenizer and context length that belong to it.
 
-    `revision` is the predictor's. A tokenizer is another repository, and is pinned as `owner/name@revision`.
+    Args:
+        model: an alias, a hub id or a folder.
+        tokenizer: the same for the tokenizer; by default the one that the model records. It is another repository,
+            so its revision is pinned as `owner/name@revision`.
+        revision: the predictor's revision on the hub.
+        max_context: a context length to use in place of the model's.
+
+    Returns:
+        The checkpoint.
+
+    Raises:
+        ModelError: if a file is missing or damaged, or the tokenizer is unknown or does not match.
+        OptionError: if `max_context` is out of range, or `revision` is given for a local folder.
     """
     name = os.fspath(model)
     check_context(max_context)
@@ -63,14 +90,14 @@ def load_checkpoint(
     folder = local or sources.find_folder(model, revision)
     config = storage.read_config(folder, PredictorConfig)
     manifest = _read_manifest(folder)
-    known = None if local else sources.published(model)
+    published = None if local else sources.published(model)
 
     if tokenizer is not None:
         tokenizer_folder = find_tokenizer(tokenizer)
     elif manifest:
         tokenizer_folder = folder / TOKENIZER
-    elif known:
-        tokenizer_folder = sources.find_folder(known.tokenizer)
+    elif published:
+        tokenizer_folder = sources.find_folder(published.tokenizer)
     else:
         # Guessing by shape would pair a fine-tuned predictor with the wrong tokens, and nothing would show it.
         raise ModelError(
@@ -81,37 +108,71 @@ def load_checkpoint(
     tokenizer_config = storage.read_config(tokenizer_folder, TokenizerConfig)
     tokenizer_tensors = storage.read_weights(tokenizer_folder, tokenizer_config)
 
-    # The two published tokenizers have tensors of the same shapes, and only group_size tells them apart.
-    if known and tokenizer is not None and tokenizer_config.group_size != SIZES[known.size].tokenizer.group_size:
-        raise ModelError(f"The tokenizer {tokenizer} does not match {name}, which needs {known.tokenizer}.")
-    if manifest and tokenizer_folder != folder / TOKENIZER:
-        own = storage.read_weights(folder / TOKENIZER, storage.read_config(folder / TOKENIZER, TokenizerConfig))
-        if own.keys() != tokenizer_tensors.keys() or any(not np.array_equal(own[k], tokenizer_tensors[k]) for k in own):
-            raise ModelError(
-                f"The tokenizer {tokenizer} does not match {name}, which was trained with the one in its own "
-                "folder. Leave the tokenizer out."
-            )
+    if published and tokenizer is not None:
+        # The two published tokenizers have weights of the same shapes, and only group_size tells them apart.
+        expected_group_size = SIZES[published.size].tokenizer.group_size
+        if tokenizer_config.group_size != expected_group_size:
+            raise ModelError(f"The tokenizer {tokenizer} does not match {name}, which needs {published.tokenizer}.")
+    if manifest and tokenizer_folder != folder / TOKENIZER and not _holds(folder / TOKENIZER, tokenizer_tensors):
+        raise ModelError(
+            f"The tokenizer {tokenizer} does not match {name}, which was trained with the one in its own "
+            "folder. Leave the tokenizer out."
+        )
 
-    if manifest:
+    if max_context is not None:
+        context = int(max_context)
+    elif manifest:
         context = manifest["context"]
+    elif published:
+        context = SIZES[published.size].context
     else:
-        context = SIZES[known.size].context if known else _usual_context(config, tokenizer_config)
-    is_demo = folder.resolve() == sources.DEMO_FOLDER or manifest.get("demo") is True
-    tensors = storage.read_weights(folder, config)
-    return Checkpoint(name, config, tensors, tokenizer_config, tokenizer_tensors, int(max_context or context), is_demo)
+        context = _default_context(config, tokenizer_config)
+    return Checkpoint(
+        name=name,
+        predictor_config=config,
+        predictor=storage.read_weights(folder, config),
+        tokenizer_config=tokenizer_config,
+        tokenizer=tokenizer_tensors,
+        context=context,
+        is_demo=folder.resolve() == sources.DEMO_FOLDER or manifest.get("demo") is True,
+    )
+
+
+def _holds(tokenizer_folder: Path, tensors: Tensors) -> bool:
+    """Return whether a tokenizer's folder stores exactly these tensors."""
+    stored = storage.read_weights(tokenizer_folder, storage.read_config(tokenizer_folder, TokenizerConfig))
+    return stored.keys() == tensors.keys() and all(np.array_equal(stored[name], tensors[name]) for name in stored)
 
 
 def find_tokenizer(source: Source, revision: str | None = None, **hub_options: Any) -> Path:
-    """The folder of a tokenizer, given that tokenizer or a model that records it."""
-    if not sources.local_folder(source) and (known := sources.published(source)):
-        source, revision = known.tokenizer, None
+    """Return the local folder of a tokenizer.
+
+    Args:
+        source: the tokenizer, or a model that records it, as an alias, a hub id or a folder.
+        revision: the source's revision on the hub. A published predictor's revision does not apply to its tokenizer.
+        **hub_options: passed to the hub's `snapshot_download`.
+
+    Raises:
+        ModelError: if the source can't be found or downloaded.
+    """
+    if not sources.local_folder(source) and (published := sources.published(source)):
+        source, revision = published.tokenizer, None
     folder = sources.find_folder(source, revision, **hub_options)
+    # A run that trains only a tokenizer writes the subfolder, with no predictor or manifest beside it.
     trained_alone = (folder / TOKENIZER).is_dir() and not (folder / storage.CONFIG).exists()
     return folder / TOKENIZER if _read_manifest(folder) or trained_alone else folder
 
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Source) -> None:
-    """Write a folder that `load_checkpoint` needs nothing beside. It replaces a checkpoint, and nothing else."""
+    """Atomically write a folder that holds all that `load_checkpoint` needs.
+
+    Args:
+        checkpoint: what to save.
+        folder: a new folder, an empty one, or an earlier checkpoint to replace.
+
+    Raises:
+        ModelError: if `folder` is a file or holds other files, or the weights are misshapen or not finite.
+    """
     folder = user_path(folder)
     if folder.is_file():
         raise ModelError(f"{folder} is a file. Name a folder to save the checkpoint in.")
@@ -123,20 +184,35 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Source) -> None:
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
-    """Write in place, file by file. The manifest comes last, so a new folder is no checkpoint until it is whole."""
+    """Write a checkpoint into `folder` file by file, and leave whatever else the folder holds.
+
+    The manifest comes last, so a new folder does not load until it is complete.
+
+    Raises:
+        ModelError: if the weights are misshapen or not finite.
+    """
     storage.write_module(folder / TOKENIZER, checkpoint.tokenizer_config, checkpoint.tokenizer)
     storage.write_module(folder, checkpoint.predictor_config, checkpoint.predictor)
-    manifest = {"version": FORMAT_VERSION, "context": checkpoint.context, "demo": checkpoint.is_demo}
+    manifest = FORMAT.stamp({"context": checkpoint.context, "demo": checkpoint.is_demo})
     storage.write_json(folder / MANIFEST, manifest)
 
 
 def random_checkpoint(size_or_configs: str | Size | tuple[Any, ...], seed: int = 0) -> Checkpoint:
-    """Random weights of a named size, or of (predictor config, tokenizer config[, context]), for tests and timing."""
-    named = isinstance(size_or_configs, str)
-    size = named_size(size_or_configs) if isinstance(size_or_configs, str) else Size(*size_or_configs)
+    """Return a checkpoint with random weights, for tests and timing.
+
+    Args:
+        size_or_configs: the name of a size, or (predictor config, tokenizer config[, context]).
+        seed: the same seed gives the same weights.
+
+    Raises:
+        ModelError: if there is no such size, or the two configs don't fit each other.
+    """
+    if isinstance(size_or_configs, str):
+        name, size = f"random-{size_or_configs}", named_size(size_or_configs)
+    else:
+        name, size = "random", Size(*size_or_configs)
     rng = np.random.default_rng(seed)
     predictor, tokenizer = _random_tensors(size.predictor, rng), _random_tensors(size.tokenizer, rng)
-    name = f"random-{size_or_configs}" if named else "random"
     return Checkpoint(name, size.predictor, predictor, size.tokenizer, tokenizer, size.context)
 
 
@@ -144,39 +220,37 @@ def _random_tensors(config: Config, rng: np.random.Generator) -> Tensors:
     tensors = storage.buffers(config)
     for name, shape in config.shapes().items():
         if name not in tensors:
-            # A matrix keeps its input's scale. Biases and gains stray from 0 and 1, so that dropping one shows.
+            # A matrix keeps the scale of its input. Biases are not 0 and gains are not 1, so that a test fails if
+            # the code under test leaves one out.
             deviation = shape[1] ** -0.5 if len(shape) == 2 else 0.1
             values = rng.random(shape, np.float32)
             values -= 0.5
-            values *= deviation * 12**0.5
+            values *= deviation * 12**0.5  # a uniform number's deviation is 1 / sqrt(12)
             tensors[name] = values + 1 if "norm" in name else values
     return tensors
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    """What we record beside the published files; empty for a folder that the reference saved."""
+    """Return the content of `kronos_rt.json`, or {} for a folder that the reference saved."""
     file = folder / MANIFEST
     if not file.exists():
         return {}
     manifest = storage.read_json(file)
-    version = manifest.get("version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise ModelError(
-            f"{file} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade kronos-rt."
-        )
-    if version != FORMAT_VERSION or not _is_context(manifest.get("context")):
-        raise ModelError(f"{file} has no valid version and context. Copy the checkpoint again.")
+    FORMAT.check(manifest, file)
+    if not _is_context(manifest.get("context")):
+        raise ModelError(f"{file} has no valid context. Copy the checkpoint again.")
     return manifest
 
 
-def _usual_context(predictor: PredictorConfig, tokenizer: TokenizerConfig) -> int:
-    """For a pair that records none: mini's if it has mini's shape and kind of tokenizer, else the reference's 512."""
+def _default_context(predictor: PredictorConfig, tokenizer: TokenizerConfig) -> int:
+    """Return the context of a model that records none: mini's if it has mini's shapes, else the reference's 512."""
     mini = SIZES["mini"]
     is_mini = predictor.shapes() == mini.predictor.shapes() and tokenizer.shapes() == mini.tokenizer.shapes()
     return mini.context if is_mini else SIZES["small"].context
 
 
 def check_context(max_context: Any) -> None:
+    """Raise OptionError unless `max_context` is None or a valid context length."""
     if max_context is not None and not _is_context(max_context):
         raise OptionError(f"max_context must be a whole number from 1 to {MAX_CONTEXT}, not {max_context!r}")
 

@@ -1,7 +1,8 @@
 """What a `config.json` holds, the named sizes, and the tensors that each config implies."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import NamedTuple
 
 from kronos_kernels.api import CALENDAR_SIZES
@@ -9,17 +10,36 @@ from kronos_rt.errors import ModelError
 
 Shapes = dict[str, tuple[int, ...]]
 
-CALENDAR = dict(zip(("minute", "hour", "weekday", "day", "month"), CALENDAR_SIZES, strict=True))  # table rows
+# The fields of a stamp, and the number of rows in each one's embedding table.
+CALENDAR = dict(zip(("minute", "hour", "weekday", "day", "month"), CALENDAR_SIZES, strict=True))
 BAR_WIDTH = 6  # open, high, low, close, volume, amount
 FINE_HEADS = 4  # the fine head's attention has this many heads at every size
 ROPE_BASE = 10_000
-MAX_BITS = 16  # a subtoken's; each bit doubles the embedding and the head
+MAX_BITS = 16  # of one subtoken; each bit doubles the size of its embedding and its head
 MAX_LAYERS = 1024
+_MAX_WIDTH = 2**20  # the limit for every other whole number in a config
 
 
 @dataclass(frozen=True)
 class PredictorConfig:
-    """The arguments of `Kronos`."""
+    """The arguments of `Kronos`, under the reference's names.
+
+    Attributes:
+        s1_bits: the bits of the coarse subtoken.
+        s2_bits: the bits of the fine subtoken.
+        n_layers: the number of transformer blocks.
+        d_model: the width of the residual stream.
+        n_heads: the number of attention heads in a block.
+        ff_dim: the hidden width of the feed-forward layers.
+        ffn_dropout_p: the dropout after a feed-forward layer.
+        attn_dropout_p: the dropout of attention weights.
+        resid_dropout_p: the dropout after an attention layer.
+        token_dropout_p: the dropout of the embeddings.
+        learn_te: whether the calendar tables are learnt. If not, they are fixed sinusoids.
+
+    Raises:
+        ModelError: if a value is out of range, or `d_model` does not split into the heads.
+    """
 
     s1_bits: int
     s2_bits: int
@@ -39,11 +59,13 @@ class PredictorConfig:
             raise ModelError(f"d_model {self.d_model} must split into {FINE_HEADS} fine heads of an even size")
 
     def calendar_names(self) -> list[str]:
-        """The five calendar tables, in a stamp's order. Fixed tables are stored one level deeper."""
-        return [f"time_emb.{field}_embed{'' if self.learn_te else '.emb'}.weight" for field in CALENDAR]
+        """Return the tensor names of the five calendar tables, in the order of a stamp's fields."""
+        # The reference wraps a fixed table in one more module than a learnt one.
+        tensor = "weight" if self.learn_te else "emb.weight"
+        return [f"time_emb.{field}_embed.{tensor}" for field in CALENDAR]
 
     def shapes(self) -> Shapes:
-        """Every tensor of `model.safetensors`."""
+        """Return the name and shape of every tensor in `model.safetensors`."""
         width, coarse, fine = self.d_model, 2**self.s1_bits, 2**self.s2_bits
         return {
             "embedding.emb_s1.weight": (coarse, width),
@@ -61,7 +83,24 @@ class PredictorConfig:
 
 @dataclass(frozen=True)
 class TokenizerConfig:
-    """The arguments of `KronosTokenizer`. Each stack has one block fewer than its `n_*_layers` says."""
+    """The arguments of `KronosTokenizer`, under the reference's names.
+
+    The fields that `PredictorConfig` also has mean the same here.
+
+    Attributes:
+        d_in: the number of columns in a bar.
+        n_enc_layers: one more than the number of the encoder's blocks, as in the reference.
+        n_dec_layers: one more than the number of the decoder's blocks.
+        beta: the weight of the commitment loss.
+        gamma0: the weight of each bar's entropy, which training lowers.
+        gamma: the weight of the whole batch's entropy, which training raises.
+        zeta: the weight of the two entropy terms together.
+        group_size: how many bits the reference groups to compute entropy. Here it only sizes a stored table.
+
+    Raises:
+        ModelError: if a value is out of range, `d_model` does not split into the heads, or `group_size` does not
+            divide the bits.
+    """
 
     d_in: int
     d_model: int
@@ -87,10 +126,11 @@ class TokenizerConfig:
 
     @property
     def bits(self) -> int:
+        """The number of bits in a whole token."""
         return self.s1_bits + self.s2_bits
 
     def shapes(self) -> Shapes:
-        """Every tensor of `model.safetensors`."""
+        """Return the name and shape of every tensor in `model.safetensors`."""
         return {
             **_linear("embed", self.d_in, self.d_model),
             **_linear("head", self.d_model, self.d_in),
@@ -111,15 +151,24 @@ def _check(config: Config) -> None:
     for field in fields(config):
         name, value = field.name, getattr(config, field.name)
         if field.type is int:
-            most = MAX_BITS if name.endswith("_bits") else MAX_LAYERS if name.endswith("_layers") else 2**20
+            most = _upper_limit(name)
             if type(value) is not int or not 1 <= value <= most:
                 raise ModelError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
         elif not isinstance(value, int | float) or not math.isfinite(value):
-            raise ModelError(f"{name} must be {'true or false' if field.type is bool else 'a number'}, not {value!r}")
+            expected = "true or false" if field.type is bool else "a number"
+            raise ModelError(f"{name} must be {expected}, not {value!r}")
         elif name.endswith("_dropout_p") and not 0 <= value <= 1:
             raise ModelError(f"{name} must be from 0 to 1, not {value!r}")
     if config.d_model % (2 * config.n_heads):
         raise ModelError(f"d_model {config.d_model} must split into {config.n_heads} heads of an even size")
+
+
+def _upper_limit(field_name: str) -> int:
+    if field_name.endswith("_bits"):
+        return MAX_BITS
+    if field_name.endswith("_layers"):
+        return MAX_LAYERS
+    return _MAX_WIDTH
 
 
 def _linear(name: str, inputs: int, outputs: int) -> Shapes:
@@ -154,19 +203,22 @@ class Size(NamedTuple):
     context: int = 512
 
 
-_BASE_TOKENIZER = TokenizerConfig(6, 256, 4, 512, 4, 4)
+_DEMO_TOKENIZER = TokenizerConfig(d_in=6, d_model=48, n_heads=2, ff_dim=96, n_enc_layers=4, n_dec_layers=3)
+_BASE_TOKENIZER = TokenizerConfig(d_in=6, d_model=256, n_heads=4, ff_dim=512, n_enc_layers=4, n_dec_layers=4)
+_MINI_TOKENIZER = replace(_BASE_TOKENIZER, group_size=5)
+_predictor = partial(PredictorConfig, s1_bits=10, s2_bits=10)
 
 SIZES = {
-    "demo": Size(PredictorConfig(10, 10, 2, 128, 4, 256), TokenizerConfig(6, 48, 2, 96, 4, 3)),
-    "mini": Size(PredictorConfig(10, 10, 4, 256, 4, 512), TokenizerConfig(6, 256, 4, 512, 4, 4, group_size=5), 2048),
-    "small": Size(PredictorConfig(10, 10, 8, 512, 8, 1024), _BASE_TOKENIZER),
-    "base": Size(PredictorConfig(10, 10, 12, 832, 16, 2048), _BASE_TOKENIZER),
-    "large": Size(PredictorConfig(10, 10, 18, 1664, 32, 3072), _BASE_TOKENIZER),
+    "demo": Size(_predictor(n_layers=2, d_model=128, n_heads=4, ff_dim=256), _DEMO_TOKENIZER),
+    "mini": Size(_predictor(n_layers=4, d_model=256, n_heads=4, ff_dim=512), _MINI_TOKENIZER, context=2048),
+    "small": Size(_predictor(n_layers=8, d_model=512, n_heads=8, ff_dim=1024), _BASE_TOKENIZER),
+    "base": Size(_predictor(n_layers=12, d_model=832, n_heads=16, ff_dim=2048), _BASE_TOKENIZER),
+    "large": Size(_predictor(n_layers=18, d_model=1664, n_heads=32, ff_dim=3072), _BASE_TOKENIZER),
 }
 
 
 def named_size(name: str) -> Size:
-    """The size called `small` or `kronos-small`."""
+    """Return the size with a name such as `small` or `kronos-small`. Raises ModelError if there is none."""
     try:
         return SIZES[name.lower().removeprefix("kronos-")]
     except KeyError:

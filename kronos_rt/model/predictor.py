@@ -2,56 +2,62 @@
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-
 from kronos_rt.errors import OptionError
 from kronos_rt.model.config import CALENDAR, FINE_HEADS, PredictorConfig
 from kronos_rt.model.layers import Attention, Norm, stack
 from kronos_rt.model.pretrained import Pretrained
+from kronos_rt.model.pytorch import F, Tensor, nn, torch
 
 
 class PredictorLoss(NamedTuple):
-    total: Tensor  # the mean of the other two
-    coarse: Tensor  # cross-entropy, in nats
+    """The cross-entropy of the coarse and of the fine subtoken in nats, and their mean as `total`."""
+
+    total: Tensor
+    coarse: Tensor
     fine: Tensor
 
 
 class TokenEmbedding(nn.Module):
+    """Embeds the two subtokens of each bar, and fuses them into one vector."""
+
     def __init__(self, config: PredictorConfig) -> None:
         super().__init__()
         width = config.d_model
-        self.emb_s1, self.emb_s2 = (
-            _table(torch.randn(2**bits, width) * width**-0.5) for bits in (config.s1_bits, config.s2_bits)
-        )
+        self.emb_s1 = _table(torch.randn(2**config.s1_bits, width) * width**-0.5)
+        self.emb_s2 = _table(torch.randn(2**config.s2_bits, width) * width**-0.5)
         self.fusion_proj = nn.Linear(2 * width, width)
 
     def forward(self, coarse: Tensor, fine: Tensor) -> Tensor:
+        """Return the embeddings [batch, time, width] of subtokens [batch, time]."""
         both = torch.cat([self.emb_s1(coarse), self.emb_s2(fine)], -1)
         return self.fusion_proj(both * self.emb_s1.embedding_dim**0.5)
 
 
 class CalendarEmbedding(nn.Module):
+    """One table for each calendar field, learnt or sinusoidal as the config says."""
+
     def __init__(self, config: PredictorConfig) -> None:
         super().__init__()
         for field, rows in CALENDAR.items():
             if config.learn_te:
-                # Zeros, so that a minute or an hour that training never met adds nothing.
+                # A learnt table starts at zero, so that a minute or an hour that training never saw adds nothing.
                 table: nn.Module = _table(torch.zeros(rows, config.d_model))
             else:
-                angles = torch.arange(rows)[:, None] * 10_000 ** -(torch.arange(0, config.d_model, 2) / config.d_model)
-                table = nn.Sequential()
-                table.add_module("emb", _table(torch.stack([angles.sin(), angles.cos()], -1).flatten(1), freeze=True))
+                table = nn.Sequential()  # the checkpoint has a fixed table one level deeper, under "emb"
+                table.add_module("emb", _table(_sinusoids(rows, config.d_model), freeze=True))
             self.add_module(f"{field}_embed", table)
 
     def forward(self, stamp: Tensor) -> Tensor:
+        """Return the sum [batch, time, width] of the five fields' embeddings, for stamps [batch, time, 5]."""
         first, *others = (table(field) for table, field in zip(self.children(), stamp.long().unbind(-1), strict=True))
         return sum(others, first)
 
 
 class FineLayer(nn.Module):
-    """Lets the chosen coarse subtoken look over the window. Causal and unrotated, in training as in inference."""
+    """Cross-attention from the chosen coarse subtoken to the window, which feeds the fine head.
+
+    It is causal and has no rotary embedding, in training as in inference.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -59,11 +65,21 @@ class FineLayer(nn.Module):
         self.norm = Norm(width)
 
     def forward(self, hidden: Tensor, queries: Tensor, context: Tensor) -> Tensor:
+        """Return the fine head's input, in the shape of `hidden`.
+
+        Args:
+            hidden: the hidden states [batch, count, width] at the last `count` positions.
+            queries: the embeddings of the coarse subtokens chosen at those positions, or of one for them all.
+            context: the hidden states [batch, time, width] of the whole window.
+        """
         return self.norm(hidden + self.cross_attn(queries, context))
 
 
 class Kronos(Pretrained):
-    """Takes the fields of `PredictorConfig`. Subtokens are [batch, time], and stamps [batch, time, 5]."""
+    """The predictor. Its constructor takes the fields of `PredictorConfig`.
+
+    As in the reference, "s1" is the coarse subtoken and "s2" the fine one.
+    """
 
     config_type = PredictorConfig
     config: PredictorConfig
@@ -91,7 +107,22 @@ class Kronos(Pretrained):
         use_teacher_forcing: bool = False,
         s1_targets: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Coarse and fine logits after every position. The fine head gets `s1_targets`, or sampled subtokens."""
+        """Predict the next token at every position.
+
+        Args:
+            s1_ids: the coarse subtokens, [batch, time].
+            s2_ids: the fine subtokens, [batch, time].
+            stamp: the calendar fields, [batch, time, 5].
+            padding_mask: must be None.
+            use_teacher_forcing: feed the fine head `s1_targets`, in place of sampled coarse subtokens.
+            s1_targets: the true next coarse subtokens, [batch, time].
+
+        Returns:
+            The coarse and the fine logits, each [batch, time, vocabulary].
+
+        Raises:
+            OptionError: if a padding mask is given, or teacher forcing has no targets.
+        """
         if use_teacher_forcing and s1_targets is None:
             raise OptionError("use_teacher_forcing needs s1_targets")
         logits, context = self.decode_s1(s1_ids, s2_ids, stamp, padding_mask)
@@ -101,33 +132,69 @@ class Kronos(Pretrained):
     def decode_s1(
         self, s1_ids: Tensor, s2_ids: Tensor, stamp: Tensor | None = None, padding_mask: None = None
     ) -> tuple[Tensor, Tensor]:
-        """The coarse logits after every position, and the hidden states that `decode_s2` takes."""
-        _refuse(padding_mask)
-        context = self._context(s1_ids, s2_ids, stamp)
+        """Run the transformer and the coarse head.
+
+        Args:
+            s1_ids: the coarse subtokens, [batch, time].
+            s2_ids: the fine subtokens, [batch, time].
+            stamp: the calendar fields, [batch, time, 5]. Without them no calendar embedding is added.
+            padding_mask: must be None.
+
+        Returns:
+            The logits of the next coarse subtoken at every position, and the hidden states that `decode_s2` takes.
+
+        Raises:
+            OptionError: if a padding mask is given.
+        """
+        _refuse_padding_mask(padding_mask)
+        context = self._hidden_states(s1_ids, s2_ids, stamp)
         return self.head["proj_s1"](context), context
 
     def decode_s2(self, context: Tensor, s1_ids: Tensor, padding_mask: None = None) -> Tensor:
-        """The fine logits, given a coarse subtoken for every position, or one ([batch, 1]) for the last.
+        """Run the fine head.
 
-        Either way there is a row of logits for every position, as in the reference. Given one, read the last row.
+        Args:
+            context: the hidden states from `decode_s1`.
+            s1_ids: the next coarse subtoken at every position, [batch, time], or at the last alone, [batch, 1].
+            padding_mask: must be None.
+
+        Returns:
+            The fine logits, [batch, time, vocabulary] in both cases, as in the reference. With one subtoken given,
+            only the last position's logits have a meaning.
+
+        Raises:
+            OptionError: if a padding mask is given.
         """
-        _refuse(padding_mask)
+        _refuse_padding_mask(padding_mask)
         return self._fine_logits(context, s1_ids, context)
 
     def loss(
         self, coarse: Tensor, fine: Tensor, stamp: Tensor | None = None, lookback: int = 1, sampled: bool = False
     ) -> PredictorLoss:
-        """How well a window's tokens from position `lookback` on are predicted, each from those before it."""
-        context = self._context(coarse[:, :-1], fine[:, :-1], None if stamp is None else stamp[:, :-1])
-        hidden, coarse, fine = context[:, lookback - 1 :], coarse[:, lookback:], fine[:, lookback:]
+        """Score the prediction of each token from the tokens before it.
+
+        Args:
+            coarse: the coarse subtokens of whole windows, [batch, time].
+            fine: their fine subtokens.
+            stamp: their calendar fields, [batch, time, 5].
+            lookback: the number of leading tokens that are read but not scored.
+            sampled: feed the fine head a coarse subtoken that the model samples, in place of the true one.
+
+        Returns:
+            The mean losses over the scored tokens.
+        """
+        context = self._hidden_states(coarse[:, :-1], fine[:, :-1], None if stamp is None else stamp[:, :-1])
+        hidden = context[:, lookback - 1 :]
+        coarse_targets, fine_targets = coarse[:, lookback:], fine[:, lookback:]
         coarse_logits = self.head["proj_s1"](hidden)
-        fine_logits = self._fine_logits(hidden, _sample(coarse_logits) if sampled else coarse, context)
-        coarse_loss = F.cross_entropy(coarse_logits.flatten(0, 1), coarse.flatten())
-        fine_loss = F.cross_entropy(fine_logits.flatten(0, 1), fine.flatten())
+        fine_logits = self._fine_logits(hidden, _sample(coarse_logits) if sampled else coarse_targets, context)
+        coarse_loss = F.cross_entropy(coarse_logits.flatten(0, 1), coarse_targets.flatten())
+        fine_loss = F.cross_entropy(fine_logits.flatten(0, 1), fine_targets.flatten())
         return PredictorLoss((coarse_loss + fine_loss) / 2, coarse_loss, fine_loss)
 
-    def _context(self, coarse: Tensor, fine: Tensor, stamp: Tensor | None) -> Tensor:
-        x = self.embedding(coarse, fine).to(self.norm.weight.dtype)  # under autocast the residual stays float32
+    def _hidden_states(self, coarse: Tensor, fine: Tensor, stamp: Tensor | None) -> Tensor:
+        # The cast keeps the residual stream in float32 under autocast.
+        x = self.embedding(coarse, fine).to(self.norm.weight.dtype)
         if stamp is not None:
             x = x + self.time_emb(stamp)
         return self.norm(self.transformer(self.token_drop(x)))
@@ -140,13 +207,18 @@ def _table(weights: Tensor, freeze: bool = False) -> nn.Embedding:
     return nn.Embedding.from_pretrained(weights, freeze=freeze)
 
 
+def _sinusoids(rows: int, width: int) -> Tensor:
+    angles = torch.arange(rows)[:, None] * 10_000 ** -(torch.arange(0, width, 2) / width)
+    return torch.stack([angles.sin(), angles.cos()], -1).flatten(1)
+
+
 def _sample(logits: Tensor) -> Tensor:
-    """By inverse CDF: one random number a row, where `torch.multinomial` draws one for every token."""
+    """Sample by inverse CDF. That takes one random number a row, where `torch.multinomial` takes one a token."""
     cumulative = logits.detach().float().softmax(-1).cumsum(-1)
     point = torch.rand_like(cumulative[..., :1]) * cumulative[..., -1:]
     return torch.searchsorted(cumulative, point, right=True).squeeze(-1).clamp(max=logits.shape[-1] - 1)
 
 
-def _refuse(padding_mask: object) -> None:
+def _refuse_padding_mask(padding_mask: object) -> None:
     if padding_mask is not None:
         raise OptionError("padding_mask is not supported: pad on the right, which a causal model never sees")

@@ -5,29 +5,35 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
-from torch import nn
 
 from kronos_rt.errors import ModelError
 from kronos_rt.io.files import user_path
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import Config
+from kronos_rt.model.pytorch import nn, torch
 from kronos_rt.model.sources import Source
 
 
 class Pretrained(nn.Module):
-    """A module whose constructor takes its config's fields, and keeps each as an attribute."""
+    """A module whose constructor takes its config's fields, and keeps each as an attribute, as the reference does.
+
+    Attributes:
+        config_type: the subclass's class of config.
+        config: the constructor's arguments.
+        is_demo: whether the module was read from the built-in demonstration model.
+    """
 
     config_type: ClassVar[Any]
-    is_demo = False  # true of a module read from the built-in demonstration model
+    is_demo = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
         self.config = self.config_type(*args, **kwargs)
-        vars(self).update(asdict(self.config))
+        for name, value in asdict(self.config).items():
+            setattr(self, name, value)
 
     @staticmethod
-    def _find(source: Source, revision: str | None, **hub_options: Any) -> Path:
+    def _find_folder(source: Source, revision: str | None, **hub_options: Any) -> Path:
         return sources.find_folder(source, revision, **hub_options)
 
     @classmethod
@@ -42,8 +48,24 @@ class Pretrained(nn.Module):
         force_download: bool = False,
         map_location: str | torch.device = "cpu",
     ) -> Self:
-        """Read an alias, a hub id or a folder strictly. The module comes back in eval mode."""
-        folder = cls._find(
+        """Read a module from the published format.
+
+        Args:
+            pretrained_model_name_or_path: an alias, a hub id or a folder.
+            revision: the revision on the hub.
+            cache_dir: the hub's cache folder.
+            token: the token for a private repository.
+            local_files_only: use the hub's cache without going online.
+            force_download: download even if the cache has the files.
+            map_location: the device to put the module on.
+
+        Returns:
+            The module, in eval mode.
+
+        Raises:
+            ModelError: if the files can't be had, are damaged, or don't hold exactly this kind of module.
+        """
+        folder = cls._find_folder(
             pretrained_model_name_or_path,
             revision,
             cache_dir=cache_dir,
@@ -58,21 +80,26 @@ class Pretrained(nn.Module):
 
     @classmethod
     def from_arrays(cls, config: Config, tensors: storage.Tensors) -> Self:
-        """A module in eval mode with a copy of these weights."""
-        with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away, and must not spend the seed
+        """Return a module of this config, in eval mode, with a copy of these tensors."""
+        # The random initial weights are overwritten, so drawing them should not advance the caller's generator.
+        with torch.random.fork_rng(devices=[]):
             module = cls(**asdict(config))
         module.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})
         return module.eval()
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """A copy of the `state_dict` on the host, with its floats in float32."""
+        """Return a copy of the `state_dict` as NumPy arrays, with the floating-point ones in float32."""
         return {
             name: tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True).numpy()
             for name, tensor in self.state_dict().items()
         }
 
     def save_pretrained(self, save_directory: Source) -> None:
-        """Write `config.json` and `model.safetensors`, which the reference reads too."""
+        """Write `config.json` and `model.safetensors`, which the reference reads too, into `save_directory`.
+
+        Raises:
+            ModelError: if the folder holds another kind of model, or a weight is not finite.
+        """
         folder = user_path(save_directory)
         if (folder / storage.CONFIG).exists():
             try:

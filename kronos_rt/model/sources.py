@@ -13,11 +13,13 @@ Source = str | os.PathLike[str]
 
 DEMO_FOLDER = Path(__file__).resolve().parent / "demo"
 MANIFEST = "kronos_rt.json"
-TOKENIZER = "tokenizer"  # the subfolder of a checkpoint that records its own
+TOKENIZER = "tokenizer"  # the subfolder in which a checkpoint keeps its tokenizer
 FILES = [MANIFEST, CONFIG, WEIGHTS, f"{TOKENIZER}/{CONFIG}", f"{TOKENIZER}/{WEIGHTS}"]
 
 
 class Published(NamedTuple):
+    """A model that the authors published: the hub ids of its two parts, and its key in `SIZES`."""
+
     predictor: str
     tokenizer: str
     size: str
@@ -32,20 +34,26 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>.+))?", re.AS
 
 
 def published(source: Source) -> Published | None:
-    """The published model that an alias or a hub id names, if it names one."""
+    """Return the published model that an alias or a hub id names, or None if it names none."""
     name = os.fspath(source).partition("@")[0].lower()
     return PUBLISHED.get(name.removeprefix("neoquasar/"))
 
 
 def local_folder(source: Source) -> Path | None:
-    """The folder on this machine that a source names, or None if it is to be had from the hub."""
+    """Return the folder on this machine that a source names, or None if the source is on the hub.
+
+    A checkpoint folder in the working directory wins over an alias or a hub id of the same name.
+
+    Raises:
+        ModelError: if the source is not a folder, an alias or a hub id.
+    """
     path = user_path(source)
     if isinstance(source, str) and not (path / CONFIG).is_file():
         if source.lower() == "demo":
             return DEMO_FOLDER
         if published(source) or source.startswith("NeoQuasar/"):
             return None
-        # "runs/first" is a mistyped path if "runs" is here, and the hub has no business hearing of it.
+        # If the folder "runs" exists, "runs/first" is a mistyped path, and must not be sent to the hub.
         if _HUB_ID.fullmatch(source) and not path.parent.is_dir():
             return None
     if path.is_file():
@@ -59,7 +67,16 @@ def local_folder(source: Source) -> Path | None:
 
 
 def find_folder(source: Source, revision: str | None = None, **hub_options: Any) -> Path:
-    """The source's folder, downloaded if need be. A hub id may end in `@revision`; offline, the cache serves."""
+    """Return a source's local folder, and download it first if it is on the hub. Offline, the hub's cache is used.
+
+    Args:
+        source: an alias, a hub id or a folder. A hub id may end in `@revision`.
+        revision: the revision on the hub.
+        **hub_options: passed to the hub's `snapshot_download`.
+
+    Raises:
+        ModelError: if the source can't be found or downloaded, or two different revisions are given.
+    """
     if folder := local_folder(source):
         return folder
     repo, _, pinned = os.fspath(source).partition("@")
@@ -73,10 +90,11 @@ def find_folder(source: Source, revision: str | None = None, **hub_options: Any)
 
     try:
         return Path(snapshot_download(repo, revision=revision, allow_patterns=FILES, **hub_options))
-    except Exception as error:  # the hub's client lets its transport's errors through, and they share no base
+    except Exception as error:  # the hub's client also raises its HTTP library's errors, of no common base class
         cause = str(error).strip().partition("\n")[0]
+        wanted = f"{repo} at {revision}" if revision else repo
         raise ModelError(
-            f"Can't download {repo}{f' at {revision}' if revision else ''}, and the hub's cache holds no complete "
+            f"Can't download {wanted}, and the hub's cache holds no complete "
             f"copy ({type(error).__name__}: {cause}). Check the name, the network and HF_TOKEN, or name a local "
             "folder. The built-in model 'demo' needs no download."
         ) from error

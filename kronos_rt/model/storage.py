@@ -15,7 +15,8 @@ from kronos_rt.io.files import atomic
 from kronos_rt.model.config import FINE_HEADS, ROPE_BASE, Config, PredictorConfig, TokenizerConfig
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-_REPLACE = "Download or copy the checkpoint again."
+_COPY_AGAIN = "Download or copy the checkpoint again."
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _KINDS = {PredictorConfig: "predictor", TokenizerConfig: "tokenizer"}
 
 ConfigT = TypeVar("ConfigT", PredictorConfig, TokenizerConfig)
@@ -23,35 +24,48 @@ Tensors = Mapping[str, np.ndarray]
 
 
 def buffers(config: Config) -> dict[str, np.ndarray]:
-    """The stored tensors that are not learnt, but follow from the config."""
+    """Return the stored tensors that are not learnt but follow from the config, by name."""
     values: dict[str, np.ndarray] = {}
     for name, shape in config.shapes().items():
         if name.endswith("inv_freq"):
-            size = config.d_model // (FINE_HEADS if name.startswith("dep_layer") else config.n_heads)
-            values[name] = 1 / np.float32(ROPE_BASE) ** (np.arange(0, size, 2, dtype=np.float32) / np.float32(size))
+            heads = FINE_HEADS if name.startswith("dep_layer") else config.n_heads
+            head_size = config.d_model // heads
+            exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+            values[name] = 1 / np.float32(ROPE_BASE) ** exponents
         elif name.endswith("basis"):
             values[name] = 2 ** np.arange(shape[0] - 1, -1, -1, dtype=np.int64)
     return values
 
 
 def read_json(file: Path) -> dict[str, Any]:
+    """Return the JSON object in a file. Raises ModelError if the file is missing or holds anything else."""
     try:
         content = json.loads(file.read_bytes())
     except FileNotFoundError:
         raise ModelError(f"{file} is missing. A checkpoint is a folder that holds {CONFIG} and {WEIGHTS}.") from None
     except (OSError, ValueError) as error:
-        raise ModelError(f"{file} can't be read as JSON ({error}). {_REPLACE}") from error
+        raise ModelError(f"{file} can't be read as JSON ({error}). {_COPY_AGAIN}") from error
     if not isinstance(content, dict):
-        raise ModelError(f"{file} does not hold a JSON object. {_REPLACE}")
+        raise ModelError(f"{file} does not hold a JSON object. {_COPY_AGAIN}")
     return content
 
 
 def write_json(file: Path, content: Mapping[str, Any]) -> None:
+    """Atomically write `content` to `file` as indented JSON."""
     with atomic(file) as staged:
         staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def read_config(folder: Path, kind: type[ConfigT]) -> ConfigT:
+    """Return the config in a module's folder.
+
+    Args:
+        folder: the folder that holds `config.json`.
+        kind: the class of config that is expected.
+
+    Raises:
+        ModelError: if the file is missing, damaged or of the other kind, or has a wrong key or value.
+    """
     file = folder / CONFIG
     content = read_json(file)
     for other, label in _KINDS.items():
@@ -66,39 +80,55 @@ def read_config(folder: Path, kind: type[ConfigT]) -> ConfigT:
 
 
 def read_weights(folder: Path, config: Config) -> dict[str, np.ndarray]:
+    """Return the tensors in a module's folder, by name, with the floating-point ones in float32.
+
+    Args:
+        folder: the folder that holds `model.safetensors`.
+        config: the config that the tensors must match.
+
+    Raises:
+        ModelError: if the file is missing or damaged, or a tensor is missing, unexpected, misshapen or not finite.
+    """
     file = folder / WEIGHTS
     if not file.is_file():
-        if pickles := [other.name for other in folder.iterdir() if other.suffix in (".bin", ".pt", ".pth", ".ckpt")]:
+        pickles = [other.name for other in folder.iterdir() if other.suffix in _PICKLE_SUFFIXES]
+        if pickles:
             raise ModelError(
                 f"{file} is missing, and {pickles[0]} is a pickle, which can run code and is never loaded. "
                 "Save the model again with save_pretrained."
             )
-        raise ModelError(f"{file} is missing. {_REPLACE}")
+        raise ModelError(f"{file} is missing. {_COPY_AGAIN}")
     try:
         with safe_open(file, "numpy") as stored:
             names = stored.keys()
             for name in names:
-                if (dtype := stored.get_slice(name).get_dtype()) not in ("F16", "F32", "F64", "I64"):
+                dtype = stored.get_slice(name).get_dtype()
+                if dtype not in ("F16", "F32", "F64", "I64"):
                     raise ModelError(f"{file} stores {name} as {dtype}. Save the model again in float32.")
             tensors = {name: stored.get_tensor(name) for name in names}
     except (SafetensorError, OSError) as error:
-        raise ModelError(f"{file} is truncated, damaged or unreadable ({error}). {_REPLACE}") from error
+        raise ModelError(f"{file} is truncated, damaged or unreadable ({error}). {_COPY_AGAIN}") from error
     return _checked(tensors, config, file)
 
 
 def write_module(folder: Path, config: Config, tensors: Tensors) -> None:
-    """Write both files, each atomically, and leave whatever else the folder holds."""
+    """Write a config and its tensors into `folder`, each file atomically, and leave whatever else it holds.
+
+    Raises:
+        ModelError: if the tensors don't match the config or are not finite. Nothing is written then.
+    """
     checked = _checked(tensors, config, f"The {_KINDS[type(config)]} to be saved")
     with atomic(folder / WEIGHTS) as staged:
+        # safetensors makes its files private, so we note the mode of an ordinary new file and restore it.
         staged.touch()
         mode = staged.stat().st_mode
         save_file(checked, staged, {"format": "pt"})
-        staged.chmod(mode)  # safetensors makes its files private, whatever the umask
+        staged.chmod(mode)
     write_json(folder / CONFIG, asdict(config))
 
 
 def _checked(tensors: Tensors, config: Config, source: Path | str) -> dict[str, np.ndarray]:
-    """Exactly the config's tensors, finite and contiguous: float32, but for the two tables of integers."""
+    """Check tensors against a config, and return them contiguous and in float32 (int64 for the `*basis` tables)."""
     shapes, fixed = config.shapes(), buffers(config)
     advice = f"Use the {CONFIG} that was saved with these weights."
     if fault := _difference(tensors, shapes):
@@ -114,12 +144,13 @@ def _checked(tensors: Tensors, config: Config, source: Path | str) -> dict[str, 
                 "Use another copy or an earlier checkpoint."
             )
         if name in fixed and not np.allclose(tensor, fixed[name], rtol=1e-2):
-            raise ModelError(f"{source} has values in {name} that no Kronos model of this config has. {_REPLACE}")
+            raise ModelError(f"{source} has values in {name} that no Kronos model of this config has. {_COPY_AGAIN}")
         checked[name] = tensor
     return checked
 
 
 def _difference(found: Collection[str], expected: Collection[str]) -> str:
+    """Describe missing and unexpected names in words that can follow "it". Return "" if there are none."""
     faults = []
     for verb, names in (("lacks", {*expected} - {*found}), ("has the unexpected", {*found} - {*expected})):
         if names:

@@ -4,27 +4,33 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
-
 from kronos_rt.model import storage
 from kronos_rt.model.checkpoint import find_tokenizer
 from kronos_rt.model.config import TokenizerConfig
 from kronos_rt.model.layers import stack
 from kronos_rt.model.pretrained import Pretrained
+from kronos_rt.model.pytorch import F, Tensor, nn, torch
 from kronos_rt.model.sources import Source
 
 
 class TokenizerLoss(NamedTuple):
-    total: Tensor  # half the sum of the other three
-    coarse: Tensor  # mean squared error of the bars rebuilt from the coarse bits
-    fine: Tensor  # the same from all the bits
+    """The parts of the tokenizer's loss.
+
+    Attributes:
+        total: what training minimises. In `KronosTokenizer.loss` it is half the sum of the other three.
+        coarse: the mean squared error of the bars rebuilt from the coarse bits.
+        fine: the same for the bars rebuilt from all the bits.
+        bsq: the quantiser's loss.
+    """
+
+    total: Tensor
+    coarse: Tensor
+    fine: Tensor
     bsq: Tensor
 
 
 class KronosTokenizer(Pretrained):
-    """Takes the fields of `TokenizerConfig`. Bars are normalised, of shape [batch, time, 6]."""
+    """The tokenizer. Its constructor takes the fields of `TokenizerConfig`."""
 
     config_type = TokenizerConfig
     config: TokenizerConfig
@@ -47,33 +53,57 @@ class KronosTokenizer(Pretrained):
                 self.tokenizer["bsq"].register_buffer(name.rpartition(".")[2], torch.tensor(table))
 
     @staticmethod
-    def _find(source: Source, revision: str | None, **hub_options: Any) -> Path:
+    def _find_folder(source: Source, revision: str | None, **hub_options: Any) -> Path:
         return find_tokenizer(source, revision, **hub_options)
 
     def encode(self, x: Tensor, half: bool = False) -> Tensor | list[Tensor]:
-        """A token for each bar, [batch, time]; with `half`, the coarse and the fine subtokens apart."""
+        """Turn bars into tokens.
+
+        Args:
+            x: normalised bars, [batch, time, 6].
+            half: return the coarse and the fine subtokens separately.
+
+        Returns:
+            The tokens, [batch, time]; with `half`, a list of two such tensors.
+        """
         bits = self._latent(x) > 0
         if half:
             return [_pack(part) for part in bits.split([self.config.s1_bits, self.config.s2_bits], -1)]
         return _pack(bits)
 
     def decode(self, x: Tensor | Sequence[Tensor], half: bool = False) -> Tensor:
-        """The bars that `encode`'s tokens stand for."""
+        """Turn tokens into bars.
+
+        Args:
+            x: the result of `encode`.
+            half: whether `x` holds the coarse and the fine subtokens separately.
+
+        Returns:
+            Normalised bars, [batch, time, 6].
+        """
         tokens = x[0] + (x[1] << self.config.s1_bits) if half else torch.as_tensor(x)
-        bits = tokens[..., None] >> torch.arange(self.config.bits, device=tokens.device) & 1
+        bits = (tokens[..., None] >> torch.arange(self.config.bits, device=tokens.device)) & 1
         code = (2 * bits - 1).to(self.head.weight.dtype) * self.config.bits**-0.5
         return self.head(self.decoder(self.post_quant_embed(code)))
 
     def forward(self, x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor, Tensor]:
-        """((bars from the coarse bits, bars from all bits), the BSQ loss, the quantised latent, the tokens)"""
+        """Quantise normalised bars x [batch, time, 6] and rebuild them, with gradients for training.
+
+        Returns:
+            As in the reference: (the bars rebuilt from the coarse bits, the bars rebuilt from all the bits), the BSQ
+            loss, the quantised latent [batch, time, bits], and the tokens [batch, time].
+        """
         latent = F.normalize(self._latent(x), dim=-1)
         signs = torch.where(latent > 0, 1.0, -1.0).to(latent.dtype)
         code = (latent + (signs - latent).detach()) * self.config.bits**-0.5  # the gradient passes straight through
-        starts = self.post_quant_embed_pre(code[..., : self.config.s1_bits]), self.post_quant_embed(code)
-        coarse, fine = (self.head(self.decoder(start)) for start in starts)
+        coarse_input = self.post_quant_embed_pre(code[..., : self.config.s1_bits])
+        fine_input = self.post_quant_embed(code)
+        coarse = self.head(self.decoder(coarse_input))
+        fine = self.head(self.decoder(fine_input))
         return (coarse, fine), self._bsq_loss(latent, code.detach()), code, _pack(latent > 0)
 
     def loss(self, x: Tensor) -> TokenizerLoss:
+        """Return the training loss on normalised bars x [batch, time, 6]."""
         rebuilt, bsq, _, _ = self(x)
         coarse, fine = (F.mse_loss(bars, x) for bars in rebuilt)
         return TokenizerLoss((coarse + fine + bsq) / 2, coarse, fine, bsq)
@@ -84,19 +114,23 @@ class KronosTokenizer(Pretrained):
             return self.quant_embed(self.encoder(self.embed(x)))
 
     def _bsq_loss(self, latent: Tensor, code: Tensor) -> Tensor:
-        """Stay near the code; be sure of each bar's bits; use both values of each bit across the batch."""
+        """Return the commitment loss plus the entropy loss.
+
+        The first keeps the latent near its code. The second makes each bar's bits certain, and makes each bit take
+        both of its values across the batch.
+        """
         config = self.config
         commitment = (code - latent).square().sum(-1).mean()
-        chance = torch.sigmoid(-4 * config.bits**-0.5 * latent).flatten(0, -2)
-        entropy = config.gamma0 * _entropy(chance).mean() - config.gamma * _entropy(chance.mean(0))
+        probability = torch.sigmoid(-4 * config.bits**-0.5 * latent).flatten(0, -2)
+        entropy = config.gamma0 * _entropy(probability).mean() - config.gamma * _entropy(probability.mean(0))
         return config.beta * commitment + config.zeta * entropy
 
 
-def _entropy(chance: Tensor) -> Tensor:
-    """Of independent bits. The latent has length 1, so no chance is near 0 or 1."""
-    return -(chance * chance.log() + (1 - chance) * (1 - chance).log()).sum(-1)
+def _entropy(probability: Tensor) -> Tensor:
+    """Return the entropy of independent bits. The latent has length 1, so no probability is near 0 or 1."""
+    return -(probability * probability.log() + (1 - probability) * (1 - probability).log()).sum(-1)
 
 
 def _pack(bits: Tensor) -> Tensor:
-    """Least significant first."""
+    """Pack the last axis into an integer, with the least significant bit first."""
     return (bits.long() << torch.arange(bits.shape[-1], device=bits.device)).sum(-1)

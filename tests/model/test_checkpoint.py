@@ -1,6 +1,7 @@
 """Reading, pairing and writing checkpoints on disk."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -117,12 +118,13 @@ def test_a_tokenizer_of_another_kind_is_refused(change, cause):
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_missing_and_truncated_files_are_named(folder, part, name):
     file = folder / part / name
+    named = re.escape(str(file))
     for length in (len(file.read_bytes()) - 2, 50, 0):
         file.write_bytes(file.read_bytes()[:length])
-        with pytest.raises(ModelError, match=f"model/{part}{name} .*again"):
+        with pytest.raises(ModelError, match=f"{named} .*again"):
             load_checkpoint(folder)
     file.unlink()
-    with pytest.raises(ModelError, match=f"model/{part}{name} is missing"):
+    with pytest.raises(ModelError, match=f"{named} is missing"):
         load_checkpoint(folder)
 
 
@@ -165,7 +167,8 @@ def test_half_precision_weights_are_widened(folder, tiny):
         ("config.json", {"ffn_dropout_p": None}, "ffn_dropout_p must be a number"),
         ("config.json", {"rope_base": 500}, "unexpected rope_base"),
         ("kronos_rt.json", {"version": 2}, "version 2.*Upgrade"),
-        ("kronos_rt.json", {"context": 0}, "no valid version and context"),
+        ("kronos_rt.json", {"version": None}, "no valid format version"),
+        ("kronos_rt.json", {"context": 0}, "no valid context"),
     ],
 )
 def test_wrong_configs_are_named(folder, file, changes, cause):

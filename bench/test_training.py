@@ -21,10 +21,16 @@ TOKENS = 1024
 def our_losses(checkpoint, bars, stamps, mixed=False):
     predictor = Kronos.from_arrays(checkpoint.predictor_config, checkpoint.predictor)
     tokenizer = KronosTokenizer.from_arrays(checkpoint.tokenizer_config, checkpoint.tokenizer)
-    encode, loss = torch.no_grad(tokenizer.encode), torch.autocast("cpu", torch.bfloat16, enabled=mixed)(predictor.loss)
+
+    def predictor_loss():
+        with torch.no_grad():
+            coarse, fine = tokenizer.encode(bars, half=True)
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            return predictor.loss(coarse, fine, stamps).total
+
     return {
         "tokenizer": (tokenizer, lambda: tokenizer.loss(bars).total),
-        "predictor": (predictor, lambda: loss(*encode(bars, half=True), stamps).total),
+        "predictor": (predictor, predictor_loss),
     }
 
 
@@ -40,8 +46,11 @@ def reference_losses(checkpoint, bars, stamps):
         return (F.mse_loss(coarse, bars) + F.mse_loss(fine, bars) + bsq) / 2
 
     def predictor_loss():
-        coarse, fine = torch.no_grad(tokenizer.encode)(bars, half=True)
-        logits = predictor(coarse[:, :-1], fine[:, :-1], stamps[:, :-1], None, True, coarse[:, 1:])
+        with torch.no_grad():
+            coarse, fine = tokenizer.encode(bars, half=True)
+        logits = predictor(
+            coarse[:, :-1], fine[:, :-1], stamps[:, :-1], use_teacher_forcing=True, s1_targets=coarse[:, 1:]
+        )
         return predictor.head.compute_loss(*logits, coarse[:, 1:], fine[:, 1:])[0]
 
     return {"tokenizer": (tokenizer, tokenizer_loss), "predictor": (predictor, predictor_loss)}

@@ -1,4 +1,7 @@
-"""The authors' implementation as an oracle, and seeded bars to feed it."""
+"""The authors' implementation as an oracle, and seeded bars to feed it.
+
+Only the functions that build the reference import torch, so tests of the base install can use the rest.
+"""
 
 from dataclasses import asdict
 
@@ -9,8 +12,12 @@ from kronos_rt.model.config import PredictorConfig, Size, TokenizerConfig
 
 COLUMNS = ["open", "high", "low", "close", "volume", "amount"]
 
-# Heads of 12, 18 (the fine head) and 20: no multiple of a vector's width, like base's 52.
-TINY = Size(PredictorConfig(10, 10, 2, 72, 6, 88), TokenizerConfig(6, 40, 2, 48, 3, 3), context=32)
+# The head sizes are 12, 18 (the fine head) and 20. Like base's 52, none is a multiple of the SIMD width.
+TINY = Size(
+    PredictorConfig(s1_bits=10, s2_bits=10, n_layers=2, d_model=72, n_heads=6, ff_dim=88),
+    TokenizerConfig(d_in=6, d_model=40, n_heads=2, ff_dim=48, n_enc_layers=3, n_dec_layers=3),
+    context=32,
+)
 
 
 def reference_modules(checkpoint):
@@ -28,6 +35,12 @@ def reference_modules(checkpoint):
         build(reference.Kronos, checkpoint.predictor_config, checkpoint.predictor),
         build(reference.KronosTokenizer, checkpoint.tokenizer_config, checkpoint.tokenizer),
     )
+
+
+def unrotated_and_causal(predictor):
+    """The reference's predictor in training mode, where its fine head is causal, with that head's rotation off."""
+    predictor.dep_layer.cross_attn.rotary.inv_freq.zero_()
+    return predictor.train()
 
 
 def reference_predictor(checkpoint, max_context=None):

@@ -3,27 +3,37 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from kronos_rt.errors import ModelError, OptionError
 from kronos_rt.io.files import atomic
+from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model import sources, storage
+from kronos_rt.model.pytorch import torch
 
-FORMAT_VERSION = 1
+FORMAT = StoredFormat(version=1, error=ModelError)
 RECORD, STATE, LOCK = "training.json", "resume.safetensors", ".training.lock"
 
 
 @dataclass
-class Progress:
-    """How far a stage has come."""
+class StageProgress:
+    """How far a stage has come. The field names are stored in the run's files.
+
+    Attributes:
+        step: the number of steps taken.
+        best_step: the step at which the validation loss was lowest.
+        best: that loss, coarse plus fine, or None before the first validation.
+        seconds: the time spent in steps, without validation.
+        tokens: the number of bars trained on.
+        validation: the "step", "coarse" and "fine" loss of each validation.
+    """
 
     step: int = 0
     best_step: int = 0
@@ -34,15 +44,33 @@ class Progress:
 
 
 class RunFolder:
+    """The output folder of one run. Use it inside `claim`.
+
+    Args:
+        path: the folder.
+        identity: the "recipe", and hashes of the "bars" and the starting "weights". An unfinished run in the folder
+            is resumed only if all three are the same.
+
+    Attributes:
+        record: the content of `training.json`.
+        stages: the progress of each stage that has begun, in order.
+    """
+
     def __init__(self, path: Path, identity: dict[str, Any]) -> None:
         self.path = path
-        self.record = {"version": FORMAT_VERSION, **identity, "finished": False}
-        self.stages: dict[str, Progress] = {}
+        self.record = FORMAT.stamp({**identity, "finished": False})
+        self.stages: dict[str, StageProgress] = {}
         self._saved: dict[str, torch.Tensor] = {}
 
     @contextmanager
     def claim(self) -> Iterator[None]:
-        """Start in an empty folder, or take up this same run where it stopped. Anything else is left untouched."""
+        """Lock the folder, and start a run in it or read where this same run stopped.
+
+        Raises:
+            OptionError: if the folder is locked, or holds another run, a finished run or other files. It is left as
+                it was.
+            ModelError: if the run's files are damaged, or a later release wrote them.
+        """
         if self.path.is_file():
             raise OptionError(f"`output` must be a folder, and {self.path} is a file")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -55,42 +83,45 @@ class RunFolder:
                 self._open()
                 yield
             finally:
-                (self.path / LOCK).unlink(missing_ok=True)
+                # The file is deleted before the lock is released, because after that another run may hold it.
+                # Windows refuses to delete an open file, and there filelock deletes it on release.
+                with suppress(PermissionError):
+                    (self.path / LOCK).unlink(missing_ok=True)
 
     def save(self, module: torch.nn.Module, optimiser: torch.optim.Optimizer) -> None:
-        """Every stage's progress, with the weights and the optimiser of the last, in one atomic file."""
+        """Atomically write the state for resuming: all stages' progress, and the current module and optimiser."""
         tensors = {f"weights/{name}": tensor for name, tensor in module.state_dict().items()}
         for index, state in optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser/{index}/{name}": tensor for name, tensor in state.items()}
         with atomic(self.path / STATE) as staged:
-            save_file(tensors, staged, {"stages": json.dumps(self._stages())})
+            save_file(tensors, staged, {"stages": json.dumps(self._stages_as_json())})
 
     def restore(self, module: torch.nn.Module, optimiser: torch.optim.Optimizer) -> None:
+        """Load the state that `claim` read into the last stage's module and optimiser. Call it at most once."""
         weights: dict[str, torch.Tensor] = {}
         states: dict[int, dict[str, torch.Tensor]] = {}
-        while self._saved:
-            key, tensor = self._saved.popitem()
-            kind, *index, name = key.split("/")
-            (weights if kind == "weights" else states.setdefault(int(index[0]), {}))[name] = tensor
+        for key, tensor in self._saved.items():
+            if key.startswith("weights/"):
+                weights[key.removeprefix("weights/")] = tensor
+            else:
+                _, index, name = key.split("/")
+                states.setdefault(int(index), {})[name] = tensor
+        self._saved = {}  # so that a second copy of the weights does not stay in memory
         module.load_state_dict(weights)
         optimiser.load_state_dict(optimiser.state_dict() | {"state": states})
 
     def finish(self) -> dict[str, Any]:
-        self.record |= {"finished": True, "stages": self._stages()}
+        """Mark the run as finished, delete the state for resuming, and return the record."""
+        self.record |= {"finished": True, "stages": self._stages_as_json()}
         storage.write_json(self.path / RECORD, self.record)
         (self.path / STATE).unlink(missing_ok=True)
         return self.record
 
-    def _stages(self) -> dict[str, Any]:
+    def _stages_as_json(self) -> dict[str, Any]:
         return {name: asdict(progress) for name, progress in self.stages.items()}
 
     def _open(self) -> None:
-        # A killed write leaves its staging folder behind.
-        staging = [
-            leftover
-            for file in map(Path, (RECORD, STATE, *sources.FILES))
-            for leftover in (self.path / file.parent).glob(f".{file.name}.*/")
-        ]
+        staging = self._staging_folders()
         if (self.path / RECORD).exists():
             self._check_same_run(storage.read_json(self.path / RECORD))
             self._read_state()
@@ -101,12 +132,16 @@ class RunFolder:
         for leftover in staging:
             shutil.rmtree(leftover)
 
+    def _staging_folders(self) -> list[Path]:
+        """Return the temporary folders that `atomic` left behind when a write was killed."""
+        folders: list[Path] = []
+        for name in (RECORD, STATE, *sources.FILES):
+            file = self.path / name
+            folders += file.parent.glob(f".{file.name}.*/")
+        return folders
+
     def _check_same_run(self, earlier: dict[str, Any]) -> None:
-        if earlier.get("version") != FORMAT_VERSION:
-            raise ModelError(
-                f"{self.path / RECORD} has format version {earlier.get('version')}; this release reads "
-                f"{FORMAT_VERSION}. Upgrade kronos-rt, or name a new `output`."
-            )
+        FORMAT.check(earlier, self.path / RECORD)
         if earlier.get("finished"):
             raise OptionError(f"{self.path} holds a finished run. To train on, give it to --from with a new `output`.")
         recipe = earlier.get("recipe", {})
@@ -127,7 +162,9 @@ class RunFolder:
         try:
             with safe_open(file, "pt") as stored:
                 names = stored.keys()
+                # The tensors are cloned so that none maps the file, which the next `save` replaces.
                 self._saved = {name: stored.get_tensor(name).clone() for name in names}
-                self.stages = {name: Progress(**kept) for name, kept in json.loads(stored.metadata()["stages"]).items()}
+                stages = json.loads(stored.metadata()["stages"])
+                self.stages = {name: StageProgress(**progress) for name, progress in stages.items()}
         except (SafetensorError, ValueError, KeyError, TypeError) as error:
             raise ModelError(f"{file} is damaged ({error}). Delete it to start this run again.") from error

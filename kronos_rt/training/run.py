@@ -3,13 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from kronos_rt.data.checks import reject_unknown
 from kronos_rt.data.series import MIN_BARS, Series
 from kronos_rt.errors import BackendError, OptionError
 from kronos_rt.io.files import user_path
@@ -17,16 +17,21 @@ from kronos_rt.model import storage
 from kronos_rt.model.checkpoint import Checkpoint, check_pair, load_checkpoint, write_checkpoint
 from kronos_rt.model.config import SIZES
 from kronos_rt.model.predictor import Kronos, PredictorLoss
+from kronos_rt.model.pytorch import torch
 from kronos_rt.model.sources import TOKENIZER
 from kronos_rt.model.tokenizer import KronosTokenizer, TokenizerLoss
-from kronos_rt.training import head_start
+from kronos_rt.training import initialisation
 from kronos_rt.training.folder import RunFolder
 from kronos_rt.training.loop import TrainingStage, fit
 from kronos_rt.training.recipe import Recipe
-from kronos_rt.training.windows import Shape, TrainingBatch, split_by_date
+from kronos_rt.training.windows import TrainingBatch, WindowShape, split_by_date
 
-_CODE_TOKENS, _CODE_STRIDE = 4096, 16  # neighbouring bars are alike, so the code is taught on every sixteenth
-_MOST_CODE_STEPS = 12_000
+_CODE_BATCH_TOKENS = 4096
+_CODE_STRIDE = 16  # neighbouring bars are alike, so the Gray code is taught on every sixteenth
+_MAX_CODE_STEPS = 12_000
+# A new predictor is initialised from a sample of the training bars, of at most this many batches.
+_MAX_SAMPLE_BATCHES = 64
+_SAMPLE_BATCH_TOKENS = 2048
 
 
 def train(
@@ -36,110 +41,163 @@ def train(
     *,
     device: str = "auto",
     progress: bool = False,
+    **unknown: object,
 ) -> dict[str, Any]:
-    """Train into the folder `output`, or resume there, and return the run's record.
+    """Train a model into a folder, or resume the same run there. The caller's torch random state is left as it was.
 
-    The caller's torch random state is left as it was.
+    Args:
+        series: the bars to train and validate on.
+        output: a new or empty folder, or that of an unfinished run.
+        recipe: the options that decide the result.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        progress: report progress on stderr.
+        **unknown: any other option is refused by name.
+
+    Returns:
+        The run's record, as in `training.json`.
+
+    Raises:
+        OptionError: if an option is unknown or does not fit the model, or `output` holds anything else.
+        DataError: if there are too few bars.
+        ModelError: if the starting model or the run's files can't be read, or training diverges.
+        BackendError: if the device is missing or out of memory.
     """
-    place = _find_device(device)
+    for field in fields(Recipe):
+        if field.name in unknown:
+            raise OptionError(f"`{field.name}` is not an option of train: give it to the Recipe")
+    reject_unknown(unknown, ["device", "progress"])
+    torch_device = _find_device(device)
     try:
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-            run = _Run(series, user_path(output), recipe, place)
-            with run.folder.claim():
-                done = list(run.folder.stages)[:-1]  # a killed run's last stage is taken up, even at its last step
-                for name, make_stage in run.plan().items():
-                    if name not in done:
-                        torch.manual_seed(recipe.seed)
-                        fit(make_stage(), run.split, recipe, run.folder, progress)
-                    # The next stage builds on the best tokenizer, not the last.
-                    run.tokenizer = KronosTokenizer.from_pretrained(run.folder.path / TOKENIZER).to(place)
-                return run.folder.finish()
+            return _TrainingRun(series, user_path(output), recipe, torch_device).train(progress)
     except torch.OutOfMemoryError as error:
-        raise BackendError(f"{place} is out of memory. Lower `batch_tokens` from {recipe.batch_tokens}.") from error
+        raise BackendError(
+            f"{torch_device} is out of memory. Lower `batch_tokens` from {recipe.batch_tokens}."
+        ) from error
 
 
-class _Run:
-    """The modules and the data, and each stage's use of them."""
+class _TrainingRun:
+    """Holds a run's modules, data and folder, and builds its stages from them."""
 
     def __init__(self, series: Sequence[Series], output: Path, recipe: Recipe, device: torch.device) -> None:
         self.recipe, self.device = recipe, device
         self.start: Checkpoint | None = None
-        given: list[storage.Tensors] = []
+        starting_weights: list[storage.Tensors] = []
         torch.manual_seed(recipe.seed)
         if recipe.start is not None:
-            start = self.start = load_checkpoint(recipe.start, recipe.tokenizer, revision=recipe.revision)
-            self.config, context, given = start.predictor_config, start.context, [start.predictor, start.tokenizer]
-            self.tokenizer = KronosTokenizer.from_arrays(start.tokenizer_config, start.tokenizer)
+            self.start = load_checkpoint(recipe.start, recipe.tokenizer, revision=recipe.revision)
+            self.config, context = self.start.predictor_config, self.start.context
+            self.tokenizer = KronosTokenizer.from_arrays(self.start.tokenizer_config, self.start.tokenizer)
+            starting_weights = [self.start.predictor, self.start.tokenizer]
         else:
-            self.config, tokenizer_config, context = SIZES[str(recipe.size)]
+            size = SIZES[str(recipe.size)]
+            self.config, context = size.predictor, size.context
             if recipe.tokenizer is None:
-                self.tokenizer = KronosTokenizer(**asdict(tokenizer_config))
+                self.tokenizer = KronosTokenizer(**asdict(size.tokenizer))
             else:
                 self.tokenizer = KronosTokenizer.from_pretrained(recipe.tokenizer)
                 check_pair(f"a {recipe.size} predictor", self.config, self.tokenizer.config)
-                given = [self.tokenizer.to_arrays()]
+                starting_weights = [self.tokenizer.to_arrays()]
         self.tokenizer.to(device)
 
         self.context = recipe.context or context
         lookback, horizon = recipe.lookback or MIN_BARS, recipe.horizon or 1
         if lookback + horizon > self.context:
             raise OptionError(f"`lookback` {lookback} and `horizon` {horizon} exceed the `context` of {self.context}")
-        shape = Shape(self.context, recipe.lookback, recipe.horizon)
+        shape = WindowShape(self.context, recipe.lookback, recipe.horizon)
         self.split = split_by_date(series, shape, recipe.validate_from, recipe.until)
-        training, validation, cutoff = self.split
-        self.steps = recipe.predictor_steps(training.targets)
-        self.code_steps = 0
-        if recipe.is_new_tokenizer:
-            self.code_steps = min(4 * self.steps, _MOST_CODE_STEPS) if recipe.code_steps is None else recipe.code_steps
+        self.steps = recipe.predictor_steps(self.split.training.targets)
+        if not recipe.is_new_tokenizer:
+            self.code_steps = 0
+        elif recipe.code_steps is None:
+            self.code_steps = min(4 * self.steps, _MAX_CODE_STEPS)
+        else:
+            self.code_steps = recipe.code_steps
+        self.folder = RunFolder(output, self._identity(starting_weights))
 
+    def train(self, show_progress: bool) -> dict[str, Any]:
+        """Train every stage that is not finished yet, and return the run's record."""
+        with self.folder.claim():
+            # The last stage that a stopped run had begun is resumed, even if it has no steps left.
+            finished = list(self.folder.stages)[:-1]
+            for name, make_stage in self._plan().items():
+                if name not in finished:
+                    torch.manual_seed(self.recipe.seed)
+                    fit(make_stage(), self.split, self.recipe, self.folder, show_progress)
+                # The next stage builds on the best tokenizer, not the last.
+                self.tokenizer = KronosTokenizer.from_pretrained(self.folder.path / TOKENIZER).to(self.device)
+            return self.folder.finish()
+
+    def _identity(self, starting_weights: list[storage.Tensors]) -> dict[str, Any]:
+        """Return what must be the same for an unfinished run to be resumed."""
+        training, validation = self.split.training, self.split.validation
         bars = {
             "training": training.targets,
             "validation": validation.targets,
-            "cutoff": cutoff,
+            "cutoff": self.split.cutoff,
             "sha256": _digest([training.values, training.stamps, validation.values, validation.stamps]),
         }
-        weights = _digest(tensor for tensors in given for tensor in tensors.values()) if given else None
-        self.folder = RunFolder(output, {"recipe": asdict(recipe), "bars": bars, "weights": weights})
+        arrays = [array for tensors in starting_weights for array in tensors.values()]
+        return {"recipe": asdict(self.recipe), "bars": bars, "weights": _digest(arrays) if arrays else None}
 
-    def plan(self) -> dict[str, Callable[[], TrainingStage]]:
-        stages: dict[str, Callable[[], TrainingStage]] = {"code": self.code_stage} if self.code_steps else {}
+    def _plan(self) -> dict[str, Callable[[], TrainingStage]]:
+        """Return a function that builds each stage. A stage is built late, since it needs the one before it."""
+        stages: dict[str, Callable[[], TrainingStage]] = {}
+        if self.code_steps:
+            stages["code"] = self._code_stage
         if self.recipe.trains("tokenizer"):
-            stages["tokenizer"] = self.tokenizer_stage
+            stages["tokenizer"] = self._tokenizer_stage
         if self.recipe.trains("predictor"):
-            stages["predictor"] = self.predictor_stage
+            stages["predictor"] = self._predictor_stage
         return stages
 
-    def code_stage(self) -> TrainingStage:
+    def _code_stage(self) -> TrainingStage:
         def loss(batch: TrainingBatch) -> TokenizerLoss:
             bars = self._tensor(batch.bars).flatten(0, 1)
             offset = int(torch.randint(_CODE_STRIDE, ()))
-            return head_start.code_loss(self.tokenizer, bars[offset::_CODE_STRIDE])
+            return initialisation.code_loss(self.tokenizer, bars[offset::_CODE_STRIDE])
 
-        head_start.prepare_for_code(self.tokenizer)
-        rate = self.recipe.tokenizer_learning_rate or 0.2 / self.tokenizer.config.d_model
-        keep = self._keep_tokenizer
+        initialisation.prepare_for_code(self.tokenizer)
         return TrainingStage(
-            "code", self.tokenizer, loss, keep, self.code_steps, rate, 0.0, _CODE_TOKENS, True, _CODE_STRIDE
+            name="code",
+            module=self.tokenizer,
+            loss=loss,
+            save_best=self._save_tokenizer,
+            steps=self.code_steps,
+            peak_rate=self.recipe.tokenizer_learning_rate or 0.2 / self.tokenizer.config.d_model,
+            weight_decay=0.0,
+            batch_tokens=_CODE_BATCH_TOKENS,
+            scores_lookback=True,
+            stride=_CODE_STRIDE,
         )
 
-    def tokenizer_stage(self) -> TrainingStage:
+    def _tokenizer_stage(self) -> TrainingStage:
         tokenizer, recipe = self.tokenizer, self.recipe
         if self.code_steps:
-            # A straight-through gradient assumes that a bit's worth is the same everywhere. In a Gray code it
-            # changes sign with the bits above it, so the gradient would scramble the encoder.
+            # A straight-through gradient assumes that setting a bit always moves the bar the same way. In a Gray
+            # code the direction depends on the bits above it, so that gradient would scramble the encoder.
             for part in (tokenizer.embed, tokenizer.encoder, tokenizer.quant_embed):
                 part.requires_grad_(False)
-        rate = recipe.tokenizer_learning_rate or (1e-3 if recipe.is_new_tokenizer and not self.code_steps else 1e-4)
-        steps = recipe.tokenizer_steps or max(self.steps // (10 if self.code_steps else 2), 1)
+        has_random_weights = recipe.is_new_tokenizer and not self.code_steps
+        default_rate = 1e-3 if has_random_weights else 1e-4
+        default_steps = self.steps // 10 if self.code_steps else self.steps // 2
 
         def loss(batch: TrainingBatch) -> TokenizerLoss:
             return tokenizer.loss(self._tensor(batch.bars))
 
         return TrainingStage(
-            "tokenizer", tokenizer, loss, self._keep_tokenizer, steps, rate, 0.01, recipe.batch_tokens, True
+            name="tokenizer",
+            module=tokenizer,
+            loss=loss,
+            save_best=self._save_tokenizer,
+            steps=recipe.tokenizer_steps or max(default_steps, 1),
+            peak_rate=recipe.tokenizer_learning_rate or default_rate,
+            weight_decay=0.01,
+            batch_tokens=recipe.batch_tokens,
+            scores_lookback=True,
         )
 
-    def predictor_stage(self) -> TrainingStage:
+    def _predictor_stage(self) -> TrainingStage:
         recipe = self.recipe
         self.tokenizer.eval()
         if self.start:
@@ -150,44 +208,62 @@ class _Run:
 
         def loss(batch: TrainingBatch) -> PredictorLoss:
             coarse, fine = self._encode(batch)
-            # Validation scores the bars' likelihood, in the precision that a forecast uses.
+            # Validation measures the bars' likelihood as a forecast would compute it, so it always feeds the true
+            # coarse subtoken and always runs in float32.
             sampled = recipe.coarse == "sampled" and predictor.training
             with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed and predictor.training):
                 return predictor.loss(coarse, fine, self._tensor(batch.stamps), batch.lookback, sampled)
 
-        def keep() -> None:
-            self._write(predictor.to_arrays())
-
-        rate, decay = recipe.rates(self.config.d_model, is_new=not self.start)
-        rate = recipe.learning_rate or rate
-        return TrainingStage("predictor", predictor, loss, keep, self.steps, rate, decay, recipe.batch_tokens, False)
+        peak_rate, weight_decay = recipe.predictor_rate_and_decay(self.config.d_model)
+        return TrainingStage(
+            name="predictor",
+            module=predictor,
+            loss=loss,
+            save_best=lambda: self._save_model(predictor.to_arrays()),
+            steps=self.steps,
+            peak_rate=peak_rate,
+            weight_decay=weight_decay,
+            batch_tokens=recipe.batch_tokens,
+            scores_lookback=False,
+        )
 
     def _new_predictor(self) -> Kronos:
         predictor = Kronos(**asdict(self.config))
         rng = np.random.default_rng(self.recipe.seed)
-        batches = [self.split.training.draw(rng, 2048, mirror=self.recipe.mirror) for _ in range(min(self.steps, 64))]
-        coarse, fine = torch.cat([torch.stack(self._encode(batch)).flatten(1) for batch in batches], 1).cpu()
+        batches = [
+            self.split.training.draw(rng, _SAMPLE_BATCH_TOKENS, mirror=self.recipe.mirror)
+            for _ in range(min(self.steps, _MAX_SAMPLE_BATCHES))
+        ]
+        subtokens = [self._encode(batch) for batch in batches]
+        coarse = torch.cat([coarse.flatten() for coarse, _ in subtokens]).cpu()
+        fine = torch.cat([fine.flatten() for _, fine in subtokens]).cpu()
         bars = torch.cat([torch.from_numpy(batch.bars).flatten(0, 1) for batch in batches])
-        head_start.start_as_random_walk(predictor, bars, coarse, fine)
+        initialisation.start_as_random_walk(predictor, bars, coarse, fine)
         return predictor
 
     @torch.no_grad()
     def _encode(self, batch: TrainingBatch) -> list[torch.Tensor]:
+        """Return the coarse and the fine subtokens of a batch."""
         return list(self.tokenizer.encode(self._tensor(batch.bars), half=True))
 
-    def _keep_tokenizer(self) -> None:
-        # While a predictor is still to be trained on these tokens, the folder must not pass for a model.
+    def _save_tokenizer(self) -> None:
+        # While a predictor is still to be trained on these tokens, only the tokenizer is saved, so that the folder
+        # does not load as a model.
         if self.start and not self.recipe.trains("predictor"):
-            self._write(self.start.predictor)
+            self._save_model(self.start.predictor)
         else:
             self.tokenizer.save_pretrained(self.folder.path / TOKENIZER)
 
-    def _write(self, predictor: storage.Tensors) -> None:
-        path, tokenizer = self.folder.path, self.tokenizer
+    def _save_model(self, predictor: storage.Tensors) -> None:
         checkpoint = Checkpoint(
-            str(path), self.config, predictor, tokenizer.config, tokenizer.to_arrays(), self.context
+            name=str(self.folder.path),
+            predictor_config=self.config,
+            predictor=predictor,
+            tokenizer_config=self.tokenizer.config,
+            tokenizer=self.tokenizer.to_arrays(),
+            context=self.context,
         )
-        write_checkpoint(checkpoint, path)
+        write_checkpoint(checkpoint, self.folder.path)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -205,7 +281,7 @@ def _find_device(name: str) -> torch.device:
 
 
 def _has_bfloat16(device: torch.device) -> bool:
-    """Without instructions for them, bfloat16 products are emulated and slower than float32."""
+    """Return whether the device has bfloat16 instructions. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -14,7 +14,7 @@ from kronos_rt.model.checkpoint import load_checkpoint, random_checkpoint
 from kronos_rt.model.config import CALENDAR, SIZES
 from kronos_rt.model.predictor import Kronos
 from kronos_rt.model.tokenizer import KronosTokenizer
-from tests.oracle import TINY, reference_modules
+from tests.oracle import TINY, reference_modules, unrotated_and_causal
 
 FIXED_CALENDAR = TINY._replace(predictor=replace(TINY.predictor, learn_te=False))
 HEAD_52 = TINY._replace(predictor=replace(TINY.predictor, d_model=104, n_heads=2))
@@ -31,12 +31,6 @@ def inputs(time=21):
     torch.manual_seed(0)
     stamp = torch.stack([torch.randint(rows, (3, time)) for rows in CALENDAR.values()], -1).float()
     return torch.randint(1024, (3, time)), torch.randint(1024, (3, time)), stamp
-
-
-def unrotated_and_causal(predictor):
-    """The reference as it trains, the fine head's rotation aside."""
-    predictor.dep_layer.cross_attn.rotary.inv_freq.zero_()
-    return predictor.train()
 
 
 def assert_same_gradients(ours, theirs):

@@ -1,6 +1,7 @@
 """Whole runs: what they write, what they keep, and how they stop and resume."""
 
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
+from torch.nn import functional as F
 
 import kronos_rt
 from kronos_rt.cli.main import main
@@ -26,7 +28,7 @@ from kronos_rt.training import loop
 from kronos_rt.training.folder import LOCK, RunFolder
 from kronos_rt.training.recipe import Recipe
 from kronos_rt.training.run import train
-from tests.oracle import COLUMNS, synthetic_bars
+from tests.oracle import COLUMNS, reference_modules, synthetic_bars, unrotated_and_causal
 
 BARS = synthetic_bars(1500)
 SERIES = to_series(BARS)
@@ -35,7 +37,7 @@ NEW = Recipe(size="demo", context=40, steps=6, tokenizer_steps=4, code_steps=4, 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(loop, "_VALIDATION_TOKENS", 1024)
+    monkeypatch.setattr(loop, "_MAX_VALIDATION_TOKENS", 1024)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # these products are too small to share
     yield
@@ -56,6 +58,12 @@ def csv(tmp_path):
 def weights(folder):
     checkpoint = load_checkpoint(folder)
     return {"predictor": dict(checkpoint.predictor), "tokenizer": dict(checkpoint.tokenizer)}
+
+
+def improvement(stage):
+    """By how much a stage of a run's record lowered its validation loss."""
+    first = stage["validation"][0]
+    return first["coarse"] + first["fine"] - stage["best"]
 
 
 def stop_at(patch, owner, name, count):
@@ -118,15 +126,20 @@ def test_the_stages_can_be_trained_one_at_a_time(tmp_path):
     np.testing.assert_equal(weights(tmp_path / "second")["tokenizer"], expected)
 
 
-@pytest.mark.parametrize("change", [{"coarse": "sampled"}, {"precision": "bfloat16"}, {"mirror": True}], ids=str)
-def test_each_variant_takes_effect_and_learns(change, tune, tmp_path):
+@pytest.mark.parametrize(
+    "change, tolerance",
+    # Mirroring changes the windows themselves, so it moves the result the most.
+    [({"coarse": "sampled"}, 0.02), ({"precision": "bfloat16"}, 0.01), ({"mirror": True}, 0.1)],
+    ids=str,
+)
+def test_each_variant_takes_effect_and_learns(change, tolerance, tune, tmp_path):
     tune = replace(tune, stage="predictor", learning_rate=1e-3, precision="float32")
     plain, varied = (
         train(SERIES, tmp_path / str(index), recipe)["stages"]["predictor"]
         for index, recipe in enumerate([tune, replace(tune, **change)])
     )
     assert varied["best_step"] == 6 and varied["best"] != plain["best"]
-    assert varied["best"] == pytest.approx(plain["best"], rel=0.05)
+    assert improvement(varied) == pytest.approx(improvement(plain), rel=tolerance)
 
 
 @pytest.mark.parametrize("native, precision", [(True, "bfloat16"), (False, "float32")])
@@ -215,6 +228,31 @@ def test_another_run_is_not_resumed_or_overwritten(tune, tmp_path, monkeypatch):
         train(SERIES, tmp_path, tune)
 
 
+def test_a_run_ends_well_where_an_open_file_cannot_be_deleted(tune, tmp_path, monkeypatch):
+    """Windows refuses to delete the lock file while the run holds it."""
+    unlink = Path.unlink
+
+    def refusing(path, **options):
+        if path.name == LOCK:
+            raise PermissionError(13, "The file is being used by another process", str(path))
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", refusing)
+    assert train(SERIES, tmp_path, replace(tune, steps=1))["finished"]
+    with pytest.raises(OptionError, match="finished run"):  # so the lock was released
+        train(SERIES, tmp_path, tune)
+
+
+def test_an_unknown_option_is_named(tune, tmp_path):
+    with pytest.raises(OptionError, match="unknown option `step`: did you mean `steps`"):
+        Recipe(size="demo", step=5)
+    with pytest.raises(OptionError, match="unknown option `devise`: did you mean `device`"):
+        train(SERIES, tmp_path, tune, devise="cpu")
+    with pytest.raises(OptionError, match=r"`steps` is not an option of train.*Recipe"):
+        train(SERIES, tmp_path, tune, steps=5)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_folder_in_use_is_left_alone(tune, tiny_folder):
     before = sorted(tiny_folder.rglob("*"))
     with pytest.raises(OptionError, match="not empty"):
@@ -271,8 +309,58 @@ def test_a_bad_command_says_why_and_writes_nothing(options, cause, csv, tmp_path
     assert cause in capsys.readouterr().err and not (tmp_path / "model").exists()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_trains_as_the_cpu_does(tmp_path):
-    cpu, gpu = (train(SERIES, tmp_path / device, NEW, device=device)["stages"] for device in ("cpu", "cuda"))
-    assert gpu["predictor"]["best"] == pytest.approx(cpu["predictor"]["best"], rel=0.2)
-    assert load_checkpoint(tmp_path / "cuda").context == 40
+def train_the_reference(checkpoint, stage, batches, peak_rate):
+    """The weights after the manual's recipe, written out plainly on the authors' modules, on the CPU."""
+    predictor, tokenizer = reference_modules(checkpoint)
+    module = unrotated_and_causal(predictor) if stage == "predictor" else tokenizer.train()
+    groups = [{"params": [weight], "weight_decay": 0.01 if weight.ndim > 1 else 0} for weight in module.parameters()]
+    optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.95))
+    for step, batch in enumerate(batches):
+        bars, stamps = torch.tensor(batch.bars), torch.tensor(batch.stamps)
+        if stage == "predictor":
+            coarse, fine = tokenizer.encode(bars, half=True)
+            inputs = coarse[:, :-1], fine[:, :-1], stamps[:, :-1]
+            logits = predictor(*inputs, use_teacher_forcing=True, s1_targets=coarse[:, 1:])
+            scored = [part[:, batch.lookback - 1 :] for part in logits]
+            loss = predictor.head.compute_loss(*scored, coarse[:, batch.lookback :], fine[:, batch.lookback :])[0]
+        else:
+            (from_coarse, from_all), bsq, _, _ = tokenizer(bars)
+            loss = (F.mse_loss(from_coarse, bars) + F.mse_loss(from_all, bars) + bsq) / 2
+        warm_up = min((step + 1) / (0.05 * len(batches)), 1)
+        cosine = (1 + math.cos(math.pi * step / len(batches))) / 2
+        for group in optimiser.param_groups:
+            group["lr"] = peak_rate * warm_up * (0.02 + 0.98 * cosine)
+        optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 1)
+        optimiser.step()
+    return {name: weight.detach().numpy() for name, weight in module.named_parameters()}
+
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("stage, peak_rate", [("predictor", 3e-4), ("tokenizer", 1e-4)])
+def test_training_moves_the_weights_as_a_plain_loop_does(stage, peak_rate, device, tune, tiny, tmp_path, monkeypatch):
+    batches, take_step = [], loop._step
+
+    def recording(stage, optimiser, batch, progress):
+        batches.append(batch)
+        return take_step(stage, optimiser, batch, progress)
+
+    monkeypatch.setattr(loop, "_step", recording)
+    steps = 24  # enough for the first step to be part of the warm-up
+    recipe = replace(tune, stage=stage, steps=steps, validate_every=steps, precision="float32")
+    if stage == "tokenizer":
+        recipe = replace(recipe, tokenizer_steps=steps)
+    train(SERIES, tmp_path, recipe, device=device)
+    assert len(batches) == steps
+
+    # The error is measured against the distance that training moved the weights, so doing nothing scores 1.
+    expected = train_the_reference(tiny, stage, batches, peak_rate)
+    start, trained = getattr(tiny, stage), weights(tmp_path)[stage]
+    moved = np.concatenate([(expected[name] - start[name]).ravel() for name in expected])
+    error = np.concatenate([(expected[name] - trained[name]).ravel() for name in expected])
+    tolerance = 2e-4 if device == "cpu" else 1e-2  # a GPU adds in another order, which can change a token
+    assert np.linalg.norm(error) < tolerance * np.linalg.norm(moved)

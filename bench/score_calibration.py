@@ -18,13 +18,15 @@ from kronos_rt.research.market import read_universe
 
 
 def score_file(runtime, file, args):
+    """The coverage on a file's later dates: before calibration, and after it with its interval."""
     universe = read_universe(file)
     dates = max(len(series.instants) for series in universe) // args.horizon
     universe = universe[:: max(len(universe) * dates // args.forecasts, 1)]
+    # An odd step keeps the cutoffs from all falling on the same few times of day.
     step = max(sum(len(series.instants) for series in universe) // args.forecasts, args.horizon) | 1
     report = evaluate(runtime, universe, args.horizon, step=step, lookback=args.lookback, preset=args.preset)
     cutoffs = report.scores["cutoff"]
-    later = cutoffs >= np.unique(cutoffs)[report.boot.dates // 2]
+    later = cutoffs >= np.unique(cutoffs)[report.bootstrap.dates // 2]
     after = report.held_out_coverage()
     return {"later forecasts": later.sum(), "before": report.scores["model inside"][later].mean(), **after._asdict()}
 

@@ -24,21 +24,34 @@ def score_file(runtime, file, since, windows, lookback, rng):
     """A row for each of up to `windows` random windows whose 12 bars don't overlap and lie at or after `since`."""
     bars = kronos_rt.read_bars(file)
     series = [rows for _, rows in bars.groupby("symbol")] if "symbol" in bars else [bars]
-    inputs = []
+    candidates = []
     for rows in series:
-        first = max(int((rows["timestamp"].dt.tz_localize(None) < since).sum()), min(len(rows) // 2, 500), 64)
-        inputs += [(rows, start) for start in range(first, len(rows) - HORIZON + 1, HORIZON)]
-    for seed, index in enumerate(rng.permutation(len(inputs))[:windows]):
-        rows, start = inputs[index]
+        bars_before = int((rows["timestamp"].dt.tz_localize(None) < since).sum())
+        least_history = max(min(len(rows) // 2, 500), 64)
+        first = max(bars_before, least_history)
+        candidates += [(rows, start) for start in range(first, len(rows) - HORIZON + 1, HORIZON)]
+    for seed, index in enumerate(rng.permutation(len(candidates))[:windows]):
+        rows, start = candidates[index]
         try:
             forecast = runtime.forecast(rows.iloc[max(start - 2000, 0) : start], HORIZON, lookback=lookback, seed=seed)
-        except kronos_rt.DataError:  # too few bars since a split
+        except kronos_rt.DataError:  # There are too few bars since a split.
             continue
-        actual, closes = rows["close"].to_numpy()[start : start + HORIZON], forecast.inputs[0].history.values[:, CLOSE]
-        paths, walks = forecast.paths[0, :, :, CLOSE].T, random_walk(closes, HORIZON, WALKS, rng)
-        unit = np.diff(closes).std()
-        ours, theirs, inside = crps(paths, actual) / unit, crps(walks, actual) / unit, covered(paths, actual)
-        yield Path(file).stem, ours.mean(), theirs.mean(), ours[-1], theirs[-1], inside.mean(), inside[-1]
+        actual = rows["close"].to_numpy()[start : start + HORIZON]
+        history = forecast.inputs[0].history.values[:, CLOSE]
+        paths = forecast.paths[0, :, :, CLOSE].T
+        typical_move = np.diff(history).std()
+        model_crps = crps(paths, actual) / typical_move
+        walk_crps = crps(random_walk(history, HORIZON, WALKS, rng), actual) / typical_move
+        inside = covered(paths, actual)
+        yield {
+            "file": Path(file).stem,
+            "crps": model_crps.mean(),
+            "walk": walk_crps.mean(),
+            "last_crps": model_crps[-1],
+            "last_walk": walk_crps[-1],
+            "inside": inside.mean(),
+            "last_inside": inside[-1],
+        }
 
 
 def summary(scores):
@@ -63,10 +76,10 @@ def main():
     args = parser.parse_args()
 
     runtime, rng = kronos_rt.load(args.model, precision=args.precision, threads=1), np.random.default_rng(0)
-    rows = [
-        row for file in args.files for row in score_file(runtime, file, args.since, args.windows, args.lookback, rng)
-    ]
-    scores = pd.DataFrame(rows, columns=["file", "crps", "walk", "last_crps", "last_walk", "inside", "last_inside"])
+    rows = []
+    for file in args.files:
+        rows += score_file(runtime, file, args.since, args.windows, args.lookback, rng)
+    scores = pd.DataFrame(rows)
     table = {file: summary(part) for file, part in scores.groupby("file")} | {"all": summary(scores)}
     print(pd.DataFrame.from_dict(table, orient="index").round(3).to_string())
 

@@ -25,21 +25,22 @@ from kronos_rt.io.readers.table import timestamps
 from kronos_rt.research import metrics, simulate
 from kronos_rt.research.market import parse_time, read_universe
 
-AHEAD = 8  # of a window's bars are forecast from the rest
+AHEAD = 8  # This many of a window's bars are forecast from the rest.
 
 
 def real_windows(args, rng):
     """Instants [n, lookback + length] and bars [n, lookback + length, 6] by date. No two windows share a bar."""
     found = []
     for series in read_universe(args.files):
-        since = parse_time("since", args.since, series.zone, opening=True)
+        since = parse_time("since", args.since, series.zone, start_of_day=True)
         for part in stretches(series):
             first = max(args.lookback, int(part.instants.searchsorted(since)))
             for start in range(first, len(part.instants) - args.length + 1, args.length):
                 rows = slice(start - args.lookback, start + args.length)
                 found.append((part.instants[rows], part.values[rows]))
     found = [found[i] for i in rng.permutation(len(found))[: args.windows]]
-    found = sorted((pair for pair in found if pair[1][:, :4].min() > 0), key=lambda pair: pair[0][-1])
+    found = [(instants, bars) for instants, bars in found if bars[:, :4].min() > 0]
+    found.sort(key=lambda window: window[0][-1])
     if len(found) < 100:
         raise SystemExit(f"only {len(found)} windows of {args.length} bars, and 100 are needed")
     return map(np.array, zip(*found, strict=True))
@@ -47,18 +48,18 @@ def real_windows(args, rng):
 
 def model_windows(runtime, instants, history, args):
     """Histories end at different dates, so each is a simulation of its own."""
-    made = []
+    synthetic = []
     for seed, (times, bars) in enumerate(zip(instants, history, strict=True)):
         frame = pd.DataFrame(bars, columns=COLUMNS).assign(timestamp=timestamps(times[: len(bars)], None))
-        made.append(simulate(runtime, frame, args.length, lookback=args.lookback, seed=seed, clean=False))
-    return np.array([frame[list(COLUMNS)] for frame in made])
+        synthetic.append(simulate(runtime, frame, args.length, lookback=args.lookback, seed=seed, clean=False))
+    return np.array([frame[list(COLUMNS)] for frame in synthetic])
 
 
 def resampled_windows(history, length, rng):
     """Candles drawn from each history, and strung together from its last close."""
-    owners, rows = np.arange(len(history))[:, None], rng.integers(1, history.shape[1], (len(history), length))
-    bars = history[owners, rows]
-    bars[..., :4] /= history[owners, rows - 1, CLOSE, None]
+    windows, rows = np.arange(len(history))[:, None], rng.integers(1, history.shape[1], (len(history), length))
+    bars = history[windows, rows]
+    bars[..., :4] /= history[windows, rows - 1, CLOSE, None]
     before = history[:, -1:, CLOSE] * np.cumprod(bars[..., CLOSE], axis=1) / bars[..., CLOSE]
     bars[..., :4] *= before[..., None]
     return bars
@@ -74,6 +75,7 @@ def features(history, bars):
 
 
 def train(inputs, targets, loss, steps):
+    """A one-layer LSTM, fitted to the targets, as a function of windows."""
     lstm, head = torch.nn.LSTM(inputs.shape[2], 32, batch_first=True), torch.nn.Linear(32, targets.shape[1])
     optimiser = torch.optim.Adam([*lstm.parameters(), *head.parameters()], 3e-3)
 
@@ -87,9 +89,11 @@ def train(inputs, targets, loss, steps):
     return torch.no_grad()(network)
 
 
-def discriminator_error(real, made, split, steps):
+def discriminator_error(real, synthetic, split, steps):
+    """How often an LSTM that is trained on the windows before `split` mistakes a later one's kind."""
+
     def labelled(rows):
-        return torch.cat([real[rows], made[rows]]), torch.arange(2.0).repeat_interleave(len(real[rows]))[:, None]
+        return torch.cat([real[rows], synthetic[rows]]), torch.arange(2.0).repeat_interleave(len(real[rows]))[:, None]
 
     network = train(*labelled(slice(split)), torch.nn.functional.binary_cross_entropy_with_logits, steps)
     windows, labels = labelled(slice(split, None))
@@ -97,7 +101,10 @@ def discriminator_error(real, made, split, steps):
 
 
 def forecaster_ics(training, testing, steps):
+    """The IC and RankIC on `testing` of an LSTM that is trained on `training`."""
+
     def task(windows):
+        """The windows' first bars, and their last bars' prices as moves from the close before them all."""
         moves = windows[:, -AHEAD:, :4]
         return windows[:, :-AHEAD], (moves + (moves[..., 3:].cumsum(1) - moves[..., 3:])).transpose(1, 2)
 
@@ -133,11 +140,11 @@ def main():
         "real bars": (real[: len(real) // 2 * 2 : 2], real[1::2]),
     }
     table = {}
-    for name, (true, made) in sources.items():
-        training = real[:split] if name == "real bars" else made[:split]
+    for name, (genuine, synthetic) in sources.items():
+        training = real[:split] if name == "real bars" else synthetic[:split]
         runs = [
             [
-                discriminator_error(true, made, int(0.7 * len(true)), args.steps),
+                discriminator_error(genuine, synthetic, int(0.7 * len(genuine)), args.steps),
                 *forecaster_ics(training, real[split:], args.steps),
             ]
             for _ in range(args.repeats)

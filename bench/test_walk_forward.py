@@ -31,6 +31,7 @@ def stocks():
 
 
 def seconds(work):
+    """How long `work` took, and its result."""
     started = time.perf_counter()
     result = work()
     return time.perf_counter() - started, result
@@ -45,21 +46,26 @@ def report(benchmark, capsys, **figures):
 def test_against_the_reference(benchmark, capsys, monkeypatch, small_folder, stocks):
     rt = kronos_rt.load(small_folder, backend="cpu")
     rt.warmup(series=16, lookback=LOOKBACK, horizon=HORIZON, samples=PATHS)
-    inside, forecast = [], rt.engine.forecast
+    engine_seconds, forecast = [], rt.engine.forecast
 
     def timed(*arguments):
         took, rollout = seconds(lambda: forecast(*arguments))
-        inside.append(took)
+        engine_seconds.append(took)
         return rollout
 
     monkeypatch.setattr(rt.engine, "forecast", timed)
     took, rows = benchmark.pedantic(seconds, [lambda: rt.walk_forward(stocks, windows=1, **OPTIONS)], rounds=1)
     case = Case(LOOKBACK, HORIZON, PATHS, len(rows) // HORIZON)
-    least = sum(floor(rt.engine.model, case, *ceilings_of(rt.engine, case, None)()).values())
+    floor_seconds = sum(floor(rt.engine.model, case, *ceilings_of(rt.engine, case, None)()).values())
     ours = case.series / took
     theirs = max(n / time_reference(case._replace(series=n), str(small_folder), rt.context, "cpu") for n in (1, 3))
-    figures = {"forecasts_a_second": ours, "reference": theirs, "ratio": ours / theirs, "over_floor": took / least}
-    report(benchmark, capsys, forecasts=case.series, **figures, share_in_engine=sum(inside) / took)
+    figures = {
+        "forecasts_a_second": ours,
+        "reference": theirs,
+        "ratio": ours / theirs,
+        "over_floor": took / floor_seconds,
+    }
+    report(benchmark, capsys, forecasts=case.series, **figures, share_in_engine=sum(engine_seconds) / took)
 
 
 def test_ten_times_the_cutoffs(benchmark, capsys, stocks):

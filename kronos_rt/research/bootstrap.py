@@ -1,8 +1,10 @@
-"""Intervals by a circular block bootstrap over dates.
+"""Confidence intervals by a circular block bootstrap over dates.
 
-The symbols of one date move together, and so do forecasts whose horizons overlap. A resample therefore draws runs of
-whole dates. Each statistic comes as an array of draws: the estimate first, and then its value in each resample. The
-same resamples serve every statistic, so the difference of two such arrays is a paired comparison.
+The symbols of one date move together, and so do forecasts whose horizons overlap. A resample therefore draws blocks of
+whole, successive dates.
+
+Each statistic comes as an array of *draws*: first its value on the real sample, and then its value in each resample.
+The same resamples serve every statistic, so the difference of two such arrays is a paired comparison.
 """
 
 import math
@@ -13,7 +15,7 @@ import numpy as np
 from kronos_rt.research.metrics import correlation, pearson
 
 RESAMPLES = 1000
-MIN_BLOCKS = 5  # with fewer, an interval says more about the blocks than about the market
+MIN_BLOCKS = 5  # With fewer, an interval says more about the blocks than about the market.
 
 
 class Estimate(NamedTuple):
@@ -25,59 +27,99 @@ class Estimate(NamedTuple):
 
 
 class Bootstrap:
+    """A fixed set of resamples. Its methods take arrays with a value for each window, and return draws.
+
+    Args:
+        dates: each window's date.
+        overlap: the number of successive dates whose horizons share a bar.
+        seed: the seed of the resamples.
+
+    Attributes:
+        dates: the number of distinct dates.
+        date_of: the index of each window's date among those.
+        block: the number of dates in a block.
+        dates_needed: the fewest dates for which `estimate` gives an interval.
+    """
+
     def __init__(self, dates: np.ndarray, overlap: int = 1, seed: int = 0) -> None:
-        """`dates` holds each window's date. `overlap` is how many successive dates share a bar of their horizons."""
-        unique, self.date_of = np.unique(dates, return_inverse=True)
-        self.dates = count = len(unique)
-        # A block of three overlaps keeps 89% of the variance that they cause; the cube root is for slower dependence.
-        self.block = min(max(3 * (overlap - 1) + 1, math.ceil(count ** (1 / 3))), count)
-        self.dates_needed = MIN_BLOCKS * max(3 * (overlap - 1) + 1, 3)
-        offsets = np.arange(0, count, self.block)
-        drawn = np.random.default_rng(seed).integers(count, size=(RESAMPLES, len(offsets)))
-        self._starts = np.vstack([offsets, drawn])
-        self._stops = self._starts + np.minimum(self.block, count - offsets)
+        distinct, self.date_of = np.unique(dates, return_inverse=True)
+        self.dates = len(distinct)
+        # A block of three overlaps keeps 89% of the variance that they cause. The cube root of the number of dates
+        # allows for dependence that fades more slowly.
+        overlap_block = 3 * (overlap - 1) + 1
+        self.block = min(max(overlap_block, math.ceil(self.dates ** (1 / 3))), self.dates)
+        self.dates_needed = MIN_BLOCKS * max(overlap_block, 3)
+
+        # The blocks' bounds are [draws, blocks], and row 0 is the real sample. A block may wrap past the last date, so
+        # the bounds index the dates repeated twice.
+        offsets = np.arange(0, self.dates, self.block)
+        random_starts = np.random.default_rng(seed).integers(self.dates, size=(RESAMPLES, len(offsets)))
+        self._starts = np.vstack([offsets, random_starts])
+        self._stops = self._starts + np.minimum(self.block, self.dates - offsets)
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        """Draws of the sum over windows."""
-        running = np.insert(np.tile(np.bincount(self.date_of, values, self.dates), 2).cumsum(), 0, 0)
-        return (running[self._stops] - running[self._starts]).sum(1)
+        """Return draws of the sum of `values`."""
+        by_date = np.bincount(self.date_of, values, self.dates)
+        cumulative = np.insert(np.tile(by_date, 2).cumsum(), 0, 0)
+        return (cumulative[self._stops] - cumulative[self._starts]).sum(1)
 
     def mean(self, values: np.ndarray, weights: np.ndarray | float = 1.0) -> np.ndarray:
-        """Draws of the mean over the windows that have a value."""
-        known = np.isfinite(values)
-        mass = self.total(known * weights)
-        return self.total(np.where(known, values, 0) * weights) / np.where(mass > 0, mass, np.nan)
+        """Return draws of the mean of the finite `values`, weighted by `weights`."""
+        finite = np.isfinite(values)
+        total_weight = self.total(finite * weights)
+        return self.total(np.where(finite, values, 0) * weights) / np.where(total_weight > 0, total_weight, np.nan)
 
     def covariance(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Return draws of the covariance of `x` and `y`."""
+        # Centring first keeps the subtraction below from cancelling most of the digits.
         x, y = x - np.median(x), y - np.median(y)
         return self.mean(x * y) - self.mean(x) * self.mean(y)
 
     def pearson(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
-        pairs = (predicted, actual), (predicted, predicted), (actual, actual)
-        return correlation(*(self.covariance(*pair) for pair in pairs))
+        """Return draws of the correlation of `predicted` and `actual`."""
+        return correlation(
+            self.covariance(predicted, actual), self.covariance(predicted, predicted), self.covariance(actual, actual)
+        )
 
     def r_squared(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        """Return draws of the share of the variance of `actual` that `predicted` explains."""
         variance = self.covariance(actual, actual)
         return 1 - self.mean(np.square(predicted - actual)) / np.where(variance > 0, variance, np.nan)
 
     def spearman(self, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
-        """Each resample is ranked afresh, from how often it holds each window."""
-        orders = [np.unique(values, return_inverse=True)[1] for values in (predicted, actual)]
+        """Return draws of the rank correlation of `predicted` and `actual`. Each resample is ranked again."""
+        _, predicted_order = np.unique(predicted, return_inverse=True)
+        _, actual_order = np.unique(actual, return_inverse=True)
         draws = np.empty(len(self._starts))
-        for i, (starts, stops) in enumerate(zip(self._starts, self._stops, strict=True)):
-            opened, closed = (np.bincount(edges, minlength=2 * self.dates) for edges in (starts, stops))
-            times = (opened - closed).cumsum().reshape(2, -1).sum(0)[self.date_of].astype(float)
-            tied = [np.bincount(order, times) for order in orders]
-            x, y = ((ties.cumsum() - ties / 2)[order] for ties, order in zip(tied, orders, strict=True))
-            draws[i] = pearson(x, y, times)
+        for draw in range(len(draws)):
+            repeats = self._repeats(draw)
+            draws[draw] = pearson(_mean_ranks(predicted_order, repeats), _mean_ranks(actual_order, repeats), repeats)
         return draws
 
+    def _repeats(self, draw: int) -> np.ndarray:
+        """Return how many times a draw holds each window."""
+        opened = np.bincount(self._starts[draw], minlength=2 * self.dates)
+        closed = np.bincount(self._stops[draw], minlength=2 * self.dates)
+        by_date = (opened - closed).cumsum().reshape(2, -1).sum(0)
+        return by_date[self.date_of].astype(float)
+
     def estimate(self, draws: np.ndarray) -> Estimate:
+        """Return a statistic's value and 95% interval from its `draws`."""
         value, resampled = float(draws[0]), draws[1:][np.isfinite(draws[1:])]
         if self.dates < self.dates_needed or len(resampled) < 0.9 * RESAMPLES or not math.isfinite(value):
             return Estimate(value, math.nan, math.nan)
-        # With few blocks the spread is itself uncertain, and too small. This is to first order the fixed-b critical
-        # value for the Bartlett kernel, which a block bootstrap's variance amounts to, over the normal's 1.96.
+        # With few blocks the spread is itself uncertain, and too small, so we widen the interval. A block bootstrap's
+        # variance is that of the Bartlett kernel. The factor is that kernel's fixed-b critical value, to first order,
+        # divided by the normal distribution's 1.96.
         widening = 1 + 2.97 * self.block / self.dates / 1.96
         low, high = value + widening * (np.quantile(resampled, [0.025, 0.975]) - value)
         return Estimate(value, min(float(low), value), max(float(high), value))
+
+
+def _mean_ranks(order: np.ndarray, repeats: np.ndarray) -> np.ndarray:
+    """Return each window's rank in a sample that holds it `repeats` times. Ties share their mean rank.
+
+    `order` gives the position of each window's value among the sorted distinct values.
+    """
+    ties = np.bincount(order, repeats)
+    return (ties.cumsum() - ties / 2)[order]

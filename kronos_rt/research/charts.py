@@ -1,10 +1,13 @@
 """The pages that `evaluate` and `backtest` draw."""
 
+import math
 import os
 import textwrap
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
@@ -13,115 +16,155 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from kronos_rt.data.clock import to_wall
 from kronos_rt.forecast.plot import Picture, save_picture
 from kronos_rt.model.label import ModelLabel
-from kronos_rt.research.scoring import BAND, BANDS, EWMA, LAST_CLOSE, MODEL, RANDOM_WALK, WALKS
-
-if TYPE_CHECKING:
-    from kronos_rt.research.backtesting import Backtest
-    from kronos_rt.research.evaluation import Evaluation
+from kronos_rt.research.scoring import BANDS, EWMA, LAST_CLOSE, MODEL, RANDOM_WALK, REPORTED_BAND, WALKS, Scores
 
 _COLOURS = {MODEL: "#2b5fb4", LAST_CLOSE: "#666666", RANDOM_WALK: "#d95f02", EWMA: "#1b9e77"}
-_GUIDE = {"color": "black", "linewidth": 0.8, "linestyle": ":"}
+_GUIDE_LINE = {"color": "black", "linewidth": 0.8, "linestyle": ":"}
 _MOST_POINTS = 3000
-_GROUPS = 10
+_DECILES = 10
+_CHARACTERS_PER_INCH = 12
 
-Path = str | os.PathLike[str] | None
+
+class Captions(NamedTuple):
+    """A page's text: the heading and the model's notes go above the plots, and the verdict goes below."""
+
+    heading: str
+    label: ModelLabel
+    verdict: Sequence[str]
 
 
-def _page(heading: str, verdict: list[str], label: ModelLabel, size: tuple[float, float]) -> Figure:
-    figure = Picture(figsize=size, dpi=120, layout="constrained")
-    figure.suptitle("\n".join([heading, *label.notes]), x=0.01, ha="left", fontsize=11, parse_math=False)
-    words = "\n".join(textwrap.fill(line, int(12 * size[0])) for line in verdict)
-    figure.supxlabel(words, x=0.01, ha="left", fontsize=10, parse_math=False)
+def plot_evaluation(
+    captions: Captions, scores: Scores, zone: str | None, path: str | os.PathLike[str] | None
+) -> Figure:
+    """Draw the page of `Evaluation.plot`.
+
+    Args:
+        captions: the page's text.
+        scores: each window's scores.
+        zone: the bars' time zone.
+        path: a file to save the page to, or None.
+
+    Returns:
+        The figure.
+    """
+    figure = _new_page(captions, width=13, height=8.5)
+    (crps, lead, returns), (coverage, bands, volatility) = figure.subplots(2, 3)
+    steps = np.arange(1, scores[f"{MODEL} crps"].shape[1] + 1)
+    for forecaster, colour in _COLOURS.items():
+        width = 2 if forecaster == MODEL else 1
+        style = {"color": colour, "label": forecaster, "marker": "o", "markersize": 3, "linewidth": width}
+        crps.plot(steps, scores[f"{forecaster} crps"].mean(0), **style)
+        if forecaster != LAST_CLOSE:
+            coverage.plot(steps, scores[f"{forecaster} inside"].mean(0), **style)
+            bands.plot(BANDS, scores[f"{forecaster} bands"].mean(0), **style)
+    coverage.axhline(REPORTED_BAND, **_GUIDE_LINE)
+    coverage.set_ylim(0, 1)
+    bands.plot([0, 1], [0, 1], **_GUIDE_LINE)
+    for axes in (crps, coverage):
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    _set_labels(crps, "CRPS (lower is better)", x="bars ahead", y="of the last close")
+    _set_labels(coverage, f"What the {REPORTED_BAND:.0%} band covers", x="bars ahead")
+    _set_labels(bands, "What each band covers", x="claimed", y="covered", percent_axes="xy")
+
+    _plot_cumulative_lead(lead, scores, zone)
+    _set_labels(lead, "The model's CRPS lead as it builds up", y="of the baseline's whole CRPS")
+    _scatter(returns, scores[f"{MODEL} return"], scores["actual return"])
+    _set_labels(returns, "Return over the horizon", x="forecast", y="actual", percent_axes="xy")
+    _scatter(volatility, scores[f"{MODEL} volatility"], scores["actual volatility"])
+    _set_labels(volatility, "Realised volatility", x="forecast", y="actual", percent_axes="xy")
+    return _finish(figure, path)
+
+
+def plot_backtest(captions: Captions, frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> Figure:
+    """Draw the page of `Backtest.plot`.
+
+    Args:
+        captions: the page's text.
+        frame: the result of `Backtest.to_frame`.
+        path: a file to save the page to, or None.
+
+    Returns:
+        The figure.
+    """
+    figure = _new_page(captions, width=10, height=8)
+    equity, excess, drawdown = figure.subplots(3, sharex=True, height_ratios=[2, 1, 1])
+    _use_date_ticks(drawdown)
+    dates = frame["timestamp"].dt.tz_localize(None).to_numpy()
+    equity.plot(dates, frame["equity"], color=_COLOURS[MODEL], linewidth=2, label="portfolio, after costs")
+    equity.plot(dates, frame["benchmark"], color=_COLOURS[LAST_CLOSE], label="benchmark")
+    excess.plot(dates, frame["equity"] / frame["benchmark"] - 1, color=_COLOURS[MODEL])
+    excess.axhline(0, **_GUIDE_LINE)
+    drawdown.fill_between(dates, frame["drawdown"], color=_COLOURS[RANDOM_WALK], alpha=0.5, linewidth=0)
+    _set_labels(equity, "Equity", percent_axes="")
+    _set_labels(excess, "Ahead of the benchmark")
+    _set_labels(drawdown, "Drawdown")
+    return _finish(figure, path)
+
+
+def _plot_cumulative_lead(axes: Axes, scores: Scores, zone: str | None) -> None:
+    """Plot the model's CRPS lead over each walk, summed up to each date."""
+    cutoffs, date_of = np.unique(scores["cutoff"], return_inverse=True)
+    dates = to_wall(cutoffs, zone).view("M8[ns]")
+    _use_date_ticks(axes)
+    model_crps = scores[f"{MODEL} crps"].mean(1)
+    for baseline in WALKS:
+        baseline_crps = scores[f"{baseline} crps"].mean(1)
+        lead = np.bincount(date_of, baseline_crps - model_crps).cumsum() / (baseline_crps.sum() or 1)
+        axes.plot(dates, lead, color=_COLOURS[baseline], label=f"over {baseline}")
+    axes.axhline(0, **_GUIDE_LINE)
+
+
+def _scatter(axes: Axes, predicted: np.ndarray, actual: np.ndarray) -> None:
+    """Plot some of the windows, and the mean outcome of each decile of the forecasts."""
+    stride = math.ceil(len(actual) / _MOST_POINTS)
+    axes.scatter(predicted[::stride], actual[::stride], s=5, alpha=0.25, color=_COLOURS[MODEL], linewidths=0)
+    deciles = np.array_split(np.argsort(predicted), min(_DECILES, len(actual)))
+    means = np.array([(predicted[windows].mean(), actual[windows].mean()) for windows in deciles])
+    axes.plot(*means.T, "o-", color="black", markersize=3, linewidth=1, label="mean of each tenth")
+    # The limits leave out the extremes, which would squeeze all other points together.
+    for values, set_limits in ((predicted, axes.set_xlim), (actual, axes.set_ylim)):
+        low, high = np.quantile(values, [0.005, 0.995])
+        if high > low:
+            margin = (high - low) / 20
+            set_limits(low - margin, high + margin)
+    axes.axline((0, 0), slope=1, label="perfect", **_GUIDE_LINE)  # type: ignore[arg-type]
+
+
+def _new_page(captions: Captions, width: float, height: float) -> Figure:
+    figure = Picture(figsize=(width, height), dpi=120, layout="constrained")
+    heading = "\n".join([captions.heading, *captions.label.notes])
+    figure.suptitle(heading, x=0.01, ha="left", fontsize=11, parse_math=False)
+    verdict = "\n".join(textwrap.fill(line, int(_CHARACTERS_PER_INCH * width)) for line in captions.verdict)
+    figure.supxlabel(verdict, x=0.01, ha="left", fontsize=10, parse_math=False)
     return figure
 
 
-def _finish(figure: Figure, path: Path) -> Figure:
+def _finish(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
+    """Give all the plots one style, and save the page if there is a path."""
     for axes in figure.axes:
         axes.grid(color="#e8e8e8", linewidth=0.6)
         axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=8)
-        if axes.get_legend_handles_labels()[0]:
+        handles, _ = axes.get_legend_handles_labels()
+        if handles:
             axes.legend(fontsize=8, frameon=False)
     if path is not None:
         save_picture(figure, path)
     return figure
 
 
-def _label(axes: Axes, title: str, x: str = "", y: str = "", percent: str = "y") -> None:
+def _set_labels(axes: Axes, title: str, x: str = "", y: str = "", percent_axes: str = "y") -> None:
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
     axes.set_xlabel(x, fontsize=9)
     axes.set_ylabel(y, fontsize=9)
-    for name in percent:
-        getattr(axes, f"{name}axis").set_major_formatter(PercentFormatter(1))
+    if "x" in percent_axes:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    if "y" in percent_axes:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _dated(axes: Axes, instants: np.ndarray, zone: str | None) -> np.ndarray:
-    """Make the x axis one of dates, and return these instants' places on it."""
-    axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=8))
+def _use_date_ticks(axes: Axes) -> None:
+    locator = AutoDateLocator(minticks=3, maxticks=8)
+    axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
-    return to_wall(instants, zone).view("M8[ns]")
-
-
-def _scatter(axes: Axes, predicted: np.ndarray, actual: np.ndarray) -> None:
-    """Some of the windows, and the mean outcome of each tenth of the forecasts."""
-    shown = slice(None, None, -(-len(actual) // _MOST_POINTS))
-    axes.scatter(predicted[shown], actual[shown], s=5, alpha=0.25, color=_COLOURS[MODEL], linewidths=0)
-    groups = np.array_split(np.argsort(predicted), min(_GROUPS, len(actual)))
-    means = np.array([(predicted[group].mean(), actual[group].mean()) for group in groups])
-    axes.plot(*means.T, "o-", color="black", markersize=3, linewidth=1, label="mean of each tenth")
-    for values, limit in ((predicted, axes.set_xlim), (actual, axes.set_ylim)):
-        low, high = np.quantile(values, [0.005, 0.995])
-        if high > low:
-            limit(low - (high - low) / 20, high + (high - low) / 20)
-    axes.axline((0, 0), slope=1, label="perfect", **_GUIDE)  # type: ignore[arg-type]
-
-
-def plot_evaluation(report: "Evaluation", path: Path) -> Figure:
-    scores = report.scores
-    figure = _page(report.heading, report.verdict, report.walk.runtime.label, (13, 8.5))
-    (errors, lead, returns), (steps, bands, volatility) = figure.subplots(2, 3)
-    ahead = np.arange(1, report.walk.settings.horizon + 1)
-    for who, colour in _COLOURS.items():
-        style = {"color": colour, "label": who, "marker": "o", "markersize": 3, "linewidth": 2 if who == MODEL else 1}
-        errors.plot(ahead, scores[f"{who} crps"].mean(0), **style)
-        if who != LAST_CLOSE:
-            steps.plot(ahead, scores[f"{who} inside"].mean(0), **style)
-            bands.plot(BANDS, scores[f"{who} bands"].mean(0), **style)
-    steps.axhline(BANDS[BAND], **_GUIDE)
-    steps.set_ylim(0, 1)
-    bands.plot([0, 1], [0, 1], **_GUIDE)
-    for axes in (errors, steps):
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    _label(errors, "CRPS (lower is better)", "bars ahead", "of the last close")
-    _label(steps, f"What the {BANDS[BAND]:.0%} band covers", "bars ahead")
-    _label(bands, "What each band covers", "claimed", "covered", "xy")
-
-    dates, own = _dated(lead, np.unique(scores["cutoff"]), report.walk.market.zone), scores[f"{MODEL} crps"].mean(1)
-    for who in WALKS:
-        rival = scores[f"{who} crps"].mean(1)
-        gains = np.bincount(report.boot.date_of, rival - own).cumsum() / (rival.sum() or 1)
-        lead.plot(dates, gains, color=_COLOURS[who], label=f"over {who}")
-    lead.axhline(0, **_GUIDE)
-    _label(lead, "The model's CRPS lead as it builds up", y="of the baseline's whole CRPS")
-
-    _scatter(returns, scores[f"{MODEL} return"], scores["actual return"])
-    _label(returns, "Return over the horizon", "forecast", "actual", "xy")
-    _scatter(volatility, scores[f"{MODEL} volatility"], scores["actual volatility"])
-    _label(volatility, "Realised volatility", "forecast", "actual", "xy")
-    return _finish(figure, path)
-
-
-def plot_backtest(result: "Backtest", path: Path) -> Figure:
-    figure = _page(result.heading, [result.verdict], result.walk.runtime.label, (10, 8))
-    equity, excess, fall = figure.subplots(3, sharex=True, height_ratios=[2, 1, 1])
-    frame, dates = result.to_frame(), _dated(fall, result.timeline, result.walk.market.zone)
-    equity.plot(dates, frame["equity"], color=_COLOURS[MODEL], linewidth=2, label="portfolio, after costs")
-    equity.plot(dates, frame["benchmark"], color=_COLOURS[LAST_CLOSE], label="benchmark")
-    excess.plot(dates, frame["equity"] / frame["benchmark"] - 1, color=_COLOURS[MODEL])
-    excess.axhline(0, **_GUIDE)
-    fall.fill_between(dates, frame["drawdown"], color=_COLOURS[RANDOM_WALK], alpha=0.5, linewidth=0)
-    _label(equity, "Equity", percent="")
-    _label(excess, "Ahead of the benchmark")
-    _label(fall, "Drawdown")
-    return _finish(figure, path)

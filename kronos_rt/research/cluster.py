@@ -1,4 +1,4 @@
-"""Shards on a Dask cluster. The scheduler redoes a lost worker's tasks, and only the client keeps results."""
+"""Shards on a Dask cluster. The scheduler runs a lost worker's tasks again, and only the client keeps results."""
 
 import logging
 import os
@@ -9,69 +9,98 @@ from contextlib import ExitStack
 from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.core import Engine
-from kronos_rt.errors import BackendError, ModelError, OptionError
+from kronos_rt.errors import BackendError, ModelError, OptionError, needs_extra
 from kronos_rt.model.sources import DEMO_FOLDER, local_folder
 from kronos_rt.research.market import SymbolBars
 from kronos_rt.research.shards import Shard, ShardTask
-
-if TYPE_CHECKING:
-    from kronos_rt.runtime import Runtime
+from kronos_rt.runtime import Runtime
 
 log = logging.getLogger("kronos_rt")
-_loading = threading.Lock()
-_AHEAD = 4  # shards in flight for each thread of the cluster, which bounds what workers hold
+_load_lock = threading.Lock()  # A worker's threads share one engine, which only the first of them loads.
+_SHARDS_PER_THREAD = 4  # This many are in flight for each thread of the cluster, which bounds what the workers hold.
+_MIN_THREADS = 4  # A cluster that has fewer, perhaps because it is still starting, gets work for this many.
 
-Recipe = tuple[tuple[str, Any], ...]  # the arguments of `open_engine`
+
+class _WorkerModel(NamedTuple):
+    """How a worker loads the client's model. It is hashable, so that the worker can cache the engine."""
+
+    arguments: tuple[tuple[str, Any], ...]  # The keyword arguments of `open_engine`.
+    fingerprint: str
 
 
-def recipe_of(runtime: "Runtime") -> Recipe:
-    """How a worker loads the same model. Each of its threads runs a shard, so a shard gets one unless told."""
-    options = dict(runtime.loaded_with)
-    if options.get("model") is None:
+def _worker_model(runtime: Runtime) -> _WorkerModel:
+    arguments = dict(runtime.loaded_with)
+    if arguments.get("model") is None:
         raise OptionError("workers load the model themselves: save it, and `load` it from a folder that they can read")
     for name in ("model", "tokenizer"):
-        if options[name] is not None and (folder := local_folder(options[name])) not in (None, DEMO_FOLDER):
-            options[name] = os.fspath(Path(str(folder)).resolve())
-    return tuple((options | {"backend": runtime.backend, "threads": options["threads"] or 1}).items())
+        folder = None if arguments[name] is None else local_folder(arguments[name])
+        # A worker has another working directory, and its own copy of the demo model.
+        if folder is not None and folder != DEMO_FOLDER:
+            arguments[name] = os.fspath(Path(folder).resolve())
+    # Each of a worker's threads runs a shard, so a shard gets one thread unless the user asked for more.
+    arguments |= {"backend": runtime.backend, "threads": arguments["threads"] or 1}
+    return _WorkerModel(tuple(arguments.items()), runtime.engine.model.fingerprint)
 
 
 @lru_cache(maxsize=1)
-def _engine(recipe: Recipe, fingerprint: str) -> Engine:
-    engine = open_engine(**dict(recipe))
-    if engine.model.fingerprint != fingerprint:
+def _load_engine(model: _WorkerModel) -> Engine:
+    engine = open_engine(**dict(model.arguments))
+    if engine.model.fingerprint != model.fingerprint:
         raise ModelError(f"a worker's {engine.name} has other weights than this machine's")
     return engine
 
 
-def _run(recipe: Recipe, fingerprint: str, job: ShardTask, cutoffs: list[np.ndarray], *tracks: SymbolBars) -> pa.Table:
-    with _loading:
-        engine = _engine(recipe, fingerprint)
-    return job.run(engine, tracks, cutoffs)
+def _run_shard(model: _WorkerModel, task: ShardTask, cutoffs: list[np.ndarray], *symbols: SymbolBars) -> pa.Table:
+    with _load_lock:
+        engine = _load_engine(model)
+    return task.run(engine, symbols, cutoffs)
 
 
-def _hold(track: SymbolBars) -> SymbolBars:
-    """A task, not scattered data, so that the scheduler can make it again when its worker dies."""
-    return track
+def _identity(symbol: SymbolBars) -> SymbolBars:
+    return symbol
+
+
+def _upload(client: Any, symbol: SymbolBars) -> Any:
+    """Send a symbol's bars to the cluster, and return their future."""
+    # We send them as a task, and not with `scatter`, so that the scheduler can restore them when their worker dies.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(_identity, symbol, pure=False)
 
 
 def run_remotely(
-    scheduler: Any, runtime: "Runtime", job: ShardTask, tracks: Sequence[SymbolBars], shards: dict[int, Shard]
+    scheduler: Any, runtime: Runtime, task: ShardTask, symbols: Sequence[SymbolBars], shards: dict[int, Shard]
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Each shard's index and result, once, as it finishes. `scheduler` is an address or a `distributed.Client`."""
-    try:
+    """Run shards on a Dask cluster.
+
+    Args:
+        scheduler: an address or a `distributed.Client`.
+        runtime: the model, which each worker loads for itself.
+        task: what to do with each shard.
+        symbols: all of the market's symbols.
+        shards: the shards to run, by index.
+
+    Yields:
+        Each shard's index and rows, exactly once, in the order in which they finish.
+
+    Raises:
+        MissingExtraError: if Dask is not installed.
+        OptionError: if `scheduler` is neither, or the model was not loaded from a name or a folder.
+        ModelError: if a worker finds other weights under the model's name.
+        BackendError: if the scheduler can't be reached, or the cluster gives up on a shard.
+    """
+    with needs_extra("dask", "`scheduler`"):
         import distributed
-    except ImportError:
-        raise BackendError("`scheduler` needs Dask: pip install 'kronos-rt[dask]'") from None
     if not isinstance(scheduler, str | distributed.Client) or scheduler == "":
         raise OptionError(f"`scheduler` must be an address or a distributed.Client, not {scheduler!r}")
-    identity = recipe_of(runtime), runtime.engine.model.fingerprint
+    model = _worker_model(runtime)
     with ExitStack() as stack:
         client: Any = scheduler
         if isinstance(scheduler, str):
@@ -81,29 +110,28 @@ def run_remotely(
                 raise BackendError(f"can't reach a Dask scheduler at {scheduler}: {error}") from None
         if not client.nthreads():
             log.warning("the Dask cluster has no workers yet: waiting for one")
-        waiting, finished = iter(shards), distributed.as_completed(loop=client.loop)
-        held: dict[int, Any] = {}
-        running: dict[Any, int] = {}
-        stack.callback(lambda: running and client.cancel(list(running)))
 
-        def submit(index: int) -> None:
-            nonlocal held
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sending large graph")
-                held = {i: held.get(i) or client.submit(_hold, tracks[i], pure=False) for i, _ in shards[index]}
-            task = partial(_run, *identity, job, [cutoffs for _, cutoffs in shards[index]])
-            running[future := client.submit(task, *held.values(), pure=False)] = index
-            finished.add(future)
-
-        while True:
-            room = _AHEAD * max(sum(client.nthreads().values()), 4) - len(running)
-            for index in islice(waiting, max(room, 0)):
-                submit(index)
-            if not running:
-                return
-            future = next(finished)
-            try:
-                table = future.result()
-            except (distributed.KilledWorker, distributed.CancelledError) as error:
-                raise BackendError(f"the Dask cluster could not finish a shard: {error}") from None
-            yield running.pop(future), table
+        pending = iter(shards.items())
+        completed = distributed.as_completed(loop=client.loop)
+        running: dict[Any, int] = {}  # The shard's index for each future.
+        uploaded: dict[int, Any] = {}  # The futures of the latest shard's symbols, which the next shard may share.
+        try:
+            while True:
+                limit = _SHARDS_PER_THREAD * max(sum(client.nthreads().values()), _MIN_THREADS)
+                for index, shard in islice(pending, max(limit - len(running), 0)):
+                    uploaded = {i: uploaded.get(i) or _upload(client, symbols[i]) for i in shard.symbol_indexes}
+                    work = partial(_run_shard, model, task, shard.cutoffs)
+                    future = client.submit(work, *uploaded.values(), pure=False)
+                    running[future] = index
+                    completed.add(future)
+                if not running:
+                    return
+                future = next(completed)
+                try:
+                    table = future.result()
+                except (distributed.KilledWorker, distributed.CancelledError) as error:
+                    raise BackendError(f"the Dask cluster could not finish a shard: {error}") from None
+                yield running.pop(future), table
+        finally:
+            if running:
+                client.cancel(list(running))

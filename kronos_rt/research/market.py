@@ -21,95 +21,159 @@ from kronos_rt.io.readers.reading import to_series
 from kronos_rt.io.readers.sheet import ReadOptions
 from kronos_rt.research.outcomes import Outcomes, find_outcomes, infer_price_limit
 
+_COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4")
+
 
 def read_universe(bars: Any, options: ReadOptions | None = None) -> list[Series]:
-    """A source's series, or those of a list of sources. Among several, one with no symbols is named for its file."""
+    """Read the bars of a study.
+
+    Args:
+        bars: a frame, a table, a file or a Series, or a list of them. In a list of several, a source with no symbol
+            column is named after its file, or else after its position. One symbol may span several sources.
+        options: how to read the files.
+
+    Returns:
+        One series for each symbol, in order of first appearance.
+
+    Raises:
+        DataError: if there are no bars, a row can't be read, the time zones differ, or two sources disagree on a bar.
+    """
     sources = bars if isinstance(bars, list | tuple) else [bars]
-    found: dict[str | None, list[Series]] = {}
-    for i, source in enumerate(sources):
-        for series in [source] if isinstance(source, Series) else to_series(source, options):
-            if series.symbol is None and len(sources) > 1:
-                named = isinstance(source, str | os.PathLike)
-                series = series._replace(symbol=_stem(source) if named else str(i))
-            found.setdefault(series.symbol, []).append(series)
-    if not found:
+    parts_by_symbol: dict[str | None, list[Series]] = {}
+    zones = set()
+    for position, source in enumerate(sources):
+        parts = [source] if isinstance(source, Series) else to_series(source, options)
+        for part in parts:
+            if part.symbol is None and len(sources) > 1:
+                part = part._replace(symbol=_default_symbol(source, position))
+            parts_by_symbol.setdefault(part.symbol, []).append(part)
+            zones.add(str(part.zone or "none"))
+    if not parts_by_symbol:
         raise DataError("there are no bars")
-    if len(zones := {str(part.zone or "none") for parts in found.values() for part in parts}) > 1:
+    if len(zones) > 1:
         raise DataError(f"the files are in different time zones ({', '.join(sorted(zones))}): set `timezone`")
-    return [_joined(parts) for parts in found.values()]
+    return [_merge(parts) for parts in parts_by_symbol.values()]
 
 
-def _stem(path: str | os.PathLike[str]) -> str:
-    path = Path(path)
-    return Path(path.stem).stem if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst", ".lz4") else path.stem
+def _default_symbol(source: Any, position: int) -> str:
+    if not isinstance(source, str | os.PathLike):
+        return str(position)
+    path = Path(source)
+    return Path(path.stem).stem if path.suffix.lower() in _COMPRESSION_SUFFIXES else path.stem
 
 
-def _joined(parts: list[Series]) -> Series:
-    """One symbol from several files, such as one for each year. Where they overlap, their bars must agree."""
+def _merge(parts: list[Series]) -> Series:
+    """Join one symbol's bars from several files, such as one for each year. Where they overlap, they must agree."""
     if len(parts) == 1:
         return parts[0]
-    first, written = parts[0], np.concatenate([part.instants for part in parts])
-    instants, kept, twins = np.unique(written, return_index=True, return_inverse=True)
+    symbol, zone = parts[0].symbol, parts[0].zone
+    all_instants = np.concatenate([part.instants for part in parts])
+    instants, first_rows, inverse = np.unique(all_instants, return_index=True, return_inverse=True)
 
-    def join(columns: Sequence[Any]) -> np.ndarray | None:
-        if len(lacking := {column is None for column in columns}) > 1:
-            raise DataError(f"only some files of {first.symbol} have adj_close or pre_close: give it in all or none")
-        if True in lacking:
+    def merge_column(pieces: Sequence[Any]) -> np.ndarray | None:
+        missing = [piece is None for piece in pieces]
+        if all(missing):
             return None
-        values = np.concatenate(columns)
-        if not (same := np.isclose(values, values[kept[twins]], rtol=0, atol=0, equal_nan=True)).all():
-            when = format_instant(written[~same].min(), first.zone)
-            raise DataError(f"two files hold different bars of {first.symbol} at {when}: keep the right one")
-        return values[kept]
+        if any(missing):
+            raise DataError(f"only some files of {symbol} have adj_close or pre_close: give it in all or none")
+        values = np.concatenate(pieces)
+        merged = values[first_rows]
+        agrees = np.isclose(values, merged[inverse], rtol=0, atol=0, equal_nan=True)
+        if not agrees.all():
+            when = format_instant(all_instants[~agrees].min(), zone)
+            raise DataError(f"two files hold different bars of {symbol} at {when}: keep the right one")
+        return merged
 
-    columns = np.array([join(pieces) for pieces in zip(*(part.columns for part in parts), strict=True)])
-    extras = join([part.adj_close for part in parts]), join([part.pre_close for part in parts])
-    return Series(first.symbol, instants, columns, first.zone, *extras)
+    pieces_by_column = zip(*(part.columns for part in parts), strict=True)
+    columns = np.array([merge_column(pieces) for pieces in pieces_by_column])
+    adj_close = merge_column([part.adj_close for part in parts])
+    pre_close = merge_column([part.pre_close for part in parts])
+    return Series(symbol, instants, columns, zone, adj_close, pre_close)
 
 
 def format_time(instant: int, zone: str | None) -> str:
-    """An instant for people: a date, and a time unless it is midnight."""
+    """Return an instant on the clock of `zone` as people write it: a date, and a time unless it is midnight."""
     return format_instant(instant, zone)[:19].removesuffix("T00:00:00").removesuffix(":00").replace("T", " ")
 
 
-def parse_time(name: str, when: Any, zone: str | None, opening: bool = False) -> int:
-    """An option that holds a time. A bare date stands for its last instant or, if `opening`, its first."""
+def parse_time(name: str, when: Any, zone: str | None, start_of_day: bool = False) -> int:
+    """Return an option that holds a date or a time as an instant.
+
+    Args:
+        name: the option's name, for the message.
+        when: what the user gave.
+        zone: the bars' time zone.
+        start_of_day: take a bare date for its first instant, instead of its last.
+
+    Raises:
+        OptionError: if it is neither a date nor a time.
+    """
     try:
-        return to_instant(when, zone) if opening else cutoff_instant(when, zone)
+        return to_instant(when, zone) if start_of_day else cutoff_instant(when, zone)
     except (OptionError, DataError):
         raise OptionError(f"`{name}` must be written like 2024-01-31 or 2024-01-31T16:00, not {when!r}") from None
 
 
 @dataclass(eq=False)
 class SymbolBars:
-    """One symbol of a study. It is all that a worker needs, besides the model, to forecast and score that symbol."""
+    """One symbol of a study. It is all that a worker needs, besides the model, to forecast and score that symbol.
+
+    `price_limit`, `clean` and `adjusted` are as in `StudyOptions`.
+    """
 
     series: Series
     price_limit: float
     clean: bool
     adjusted: bool
 
+    @property
+    def name(self) -> str | None:
+        """The symbol, or None where the bars have no symbol column."""
+        return self.series.symbol
+
     @cached_property
     def traded(self) -> np.ndarray:
-        """The instants of its bars, without the filler of halts and closed hours."""
-        columns = self.series.columns
-        filler = is_filler(columns) & bool(self.clean and (columns[VOLUME] > 0).any())
-        return self.series.instants[~filler] if filler.any() else self.series.instants
+        """The instants of its bars, without the filler bars of halts and closed hours."""
+        columns, instants = self.series.columns, self.series.instants
+        has_volume = (columns[VOLUME] > 0).any()
+        if self.clean and has_volume:
+            filler = is_filler(columns)
+            if filler.any():
+                return instants[~filler]
+        return instants
 
     @cached_property
     def bar_size(self) -> int:
-        return self.gap(1 / 3)  # as a forecast judges it, but over all the bars
+        """The length of a bar in nanoseconds, by the same rule as in a forecast, but over all the bars."""
+        return self.spacing(1 / 3)
 
-    def gap(self, quantile: float) -> int:
-        return int(np.quantile(np.diff(self.traded), quantile, method="lower")) if len(self.traded) > 1 else DAY
+    def spacing(self, quantile: float) -> int:
+        """Return this `quantile` of the nanoseconds between successive bars, or a day if there is only one bar."""
+        if len(self.traded) < 2:
+            return DAY
+        return int(np.quantile(np.diff(self.traded), quantile, method="lower"))
 
     @cached_property
     def outcomes(self) -> Outcomes:
+        """Its actual bars, adjusted for splits."""
         return find_outcomes(self.series, self.price_limit, self.clean, self.adjusted)
 
 
 class Market:
-    """Symbols on one timeline, which holds every instant at which one of them has a bar."""
+    """The symbols of a study, on one timeline.
+
+    `bars` are as for `read_universe`, and the other arguments as in `StudyOptions`.
+
+    Attributes:
+        symbols: each symbol's bars.
+        timeline: every instant at which one of the symbols traded, in order.
+        bar_size: the median of the symbols' bar sizes, in nanoseconds.
+        price_limit: the daily limit, as given or inferred; 0 if there is none.
+
+    Raises:
+        OptionError: if `end` or `price_limit` is not valid.
+        DataError: if the bars can't be read, or there are none up to `end`.
+    """
 
     def __init__(
         self, bars: Any, end: Any = None, price_limit: float | None = None, clean: bool = True, adjusted: bool = False
@@ -120,45 +184,59 @@ class Market:
         self.zone = universe[0].zone
         if end is not None:
             last = parse_time("end", end, self.zone)
-            if not (universe := [cut for series in universe if len((cut := series.until(last)).instants)]):
+            universe = [series.until(last) for series in universe]
+            universe = [series for series in universe if len(series.instants)]
+            if not universe:
                 raise DataError(f"there are no bars up to `end`, {end}")
         self.clean, self.adjusted = bool(clean), bool(adjusted)
-        self.tracks = [SymbolBars(series, 0.0, self.clean, self.adjusted) for series in universe]
-        self.timeline = np.unique(np.concatenate([track.traded for track in self.tracks]))
-        self._sized = [track for track in self.tracks if len(track.traded) >= MIN_BARS] or self.tracks
-        self.bar_size = int(np.quantile([track.bar_size for track in self._sized], 0.5, method="lower"))
+        self.symbols = [SymbolBars(series, 0.0, self.clean, self.adjusted) for series in universe]
+        self.timeline = np.unique(np.concatenate([symbol.traded for symbol in self.symbols]))
+        # A symbol with only a few bars says little about the bar size.
+        self._long_symbols = [symbol for symbol in self.symbols if len(symbol.traded) >= MIN_BARS] or self.symbols
+        self.bar_size = int(np.quantile([symbol.bar_size for symbol in self._long_symbols], 0.5, method="lower"))
+
+        # The limit is set last, because whether to infer it depends on the bar size.
         if price_limit is None:
             price_limit = infer_price_limit(universe) if same_size(self.bar_size, DAY) else 0.0
         self.price_limit = float(price_limit)
-        for track in self.tracks:
-            track.price_limit = self.price_limit
+        for symbol in self.symbols:
+            symbol.price_limit = self.price_limit
 
     def check_one_size(self) -> None:
-        """Scores, calibrations and portfolios mean nothing across bar sizes."""
-        usual = next(track for track in self._sized if track.bar_size == self.bar_size)
-        for track in self._sized:
-            # A thinly traded symbol skips most bars, but not all.
-            if not any(same_size(size, self.bar_size) for size in (track.bar_size, track.gap(0.02))):
-                one, other = (f"{t.series.symbol} has bars of {describe_size(t.bar_size)}" for t in (usual, track))
-                raise DataError(f"{one} and {other}: run each bar size on its own")
+        """Raise DataError if the symbols differ in bar size, which makes scores and portfolios meaningless."""
+        typical = next(symbol for symbol in self._long_symbols if symbol.bar_size == self.bar_size)
+        for symbol in self._long_symbols:
+            # A thinly traded symbol skips most bars, but its closest bars still show the true size.
+            if same_size(symbol.bar_size, self.bar_size) or same_size(symbol.spacing(0.02), self.bar_size):
+                continue
+            raise DataError(
+                f"{typical.name} has bars of {describe_size(typical.bar_size)} and "
+                f"{symbol.name} has bars of {describe_size(symbol.bar_size)}: run each bar size on its own"
+            )
 
     def last_cutoff(self, ahead: int) -> int:
-        """The last place on the timeline after which a symbol still has `ahead` bars; -1 if there is none."""
-        ends = [track.traded[-1 - ahead] for track in self.tracks if len(track.traded) > ahead]
+        """Return the last position in the timeline after which a symbol still has `ahead` bars, or -1 if none has."""
+        ends = [symbol.traded[-1 - ahead] for symbol in self.symbols if len(symbol.traded) > ahead]
         return int(self.timeline.searchsorted(max(ends))) if ends else -1
 
-    def cutoffs_of(self, track: SymbolBars, places: range) -> np.ndarray:
-        """The cutoffs, among places on the timeline, at which a symbol has a history that has just grown."""
-        at = np.arange(places.start, places.stop, places.step)
-        cutoffs, earlier = self.timeline[at], self.timeline[np.maximum(at - places.step, 0)]
-        counts = track.traded.searchsorted(cutoffs, "right")
-        cutoffs, earlier, counts = (array[counts >= MIN_BARS] for array in (cutoffs, earlier, counts))
-        return cutoffs[track.traded[counts - 1] > np.maximum(earlier, cutoffs - track.bar_size)]
+    def cutoffs_of(self, symbol: SymbolBars, positions: range) -> np.ndarray:
+        """Return the instants, among these `positions` in the timeline, at which `symbol` is forecast.
+
+        It must have enough history there, and its last bar must be both after the cutoff before and less than one
+        bar old. So a suspended or delisted symbol is not forecast again from the same bars.
+        """
+        indexes = np.arange(positions.start, positions.stop, positions.step)
+        indexes = indexes[symbol.traded.searchsorted(self.timeline[indexes], "right") >= MIN_BARS]
+        cutoffs = self.timeline[indexes]
+        previous_cutoffs = self.timeline[np.maximum(indexes - positions.step, 0)]
+        last_bars = symbol.traded[symbol.traded.searchsorted(cutoffs, "right") - 1]
+        return cutoffs[last_bars > np.maximum(previous_cutoffs, cutoffs - symbol.bar_size)]
 
     def digest(self) -> str:
+        """Return a SHA-256 hash of all the bars. A `resume` folder stores it, so its definition must not change."""
         digest = hashlib.sha256(repr(self.zone).encode())
-        for track in self.tracks:
-            series = track.series
+        for symbol in self.symbols:
+            series = symbol.series
             digest.update(repr((series.symbol, len(series.instants), series.adj_close is None)).encode())
             for array in (series.instants, *series.columns, series.adj_close, series.pre_close):
                 if array is not None:

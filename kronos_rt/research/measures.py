@@ -8,84 +8,136 @@ import numpy as np
 
 from kronos_rt.research import metrics
 from kronos_rt.research.bootstrap import Bootstrap, Estimate
-from kronos_rt.research.scoring import ALWAYS_UP, BAND, BANDS, LAST_CLOSE, MODEL, REVERSION, WALKS
+from kronos_rt.research.scoring import ALWAYS_UP, LAST_CLOSE, MODEL, REPORTED_BAND, REVERSION, WALKS, Scores
 
-BETTER, WORSE, LEVEL, UNKNOWN = "better", "worse", "no better", "too few dates"
-RIGHT, NARROW, WIDE = "as claimed", "too narrow", "too wide"
-_MIN_SYMBOLS = 5  # for a correlation across one date
+BETTER, WORSE, NO_BETTER, TOO_FEW_DATES = "better", "worse", "no better", "too few dates"
+AS_CLAIMED, TOO_NARROW, TOO_WIDE = "as claimed", "too narrow", "too wide"
+_MIN_SYMBOLS = 5  # A date with fewer symbols has no correlation across them.
 
-Draws = dict[str, np.ndarray]  # by forecaster
+Draws = dict[str, np.ndarray]  # A statistic's bootstrap draws for each forecaster.
 
 
 @dataclass(frozen=True)
 class Measure:
-    """One line of a report."""
+    """One line of a report.
+
+    Attributes:
+        name: the key in JSON and in frames, such as "price_ic".
+        title: the name for people, such as "Price IC".
+        format_spec: how to print a value.
+        scores: the model's score, then each baseline's.
+        leads: the model's advantage over each baseline. Above 0 is better.
+        verdict: one of this module's verdicts.
+    """
 
     name: str
     title: str
-    layout: str  # how to print a value
-    scores: dict[str, Estimate]  # the model's, then each baseline's
-    leads: dict[str, Estimate]  # the model's advantage over each baseline: above 0 is better
+    format_spec: str
+    scores: dict[str, Estimate]
+    leads: dict[str, Estimate]
     verdict: str
 
 
-def _contest(boot: Bootstrap, name: str, title: str, layout: str, draws: Draws, sign: int = 1) -> Measure:
-    """The model is better only if it is ahead of every baseline by more than chance."""
-    leads = {rival: boot.estimate(sign * (draws[MODEL] - draws[rival])) for rival in draws if rival != MODEL}
+def compute_measures(scores: Scores, bootstrap: Bootstrap) -> list[Measure]:
+    """Return every measure that the windows' `scores` allow, with intervals from `bootstrap`. Coverage comes last."""
+    measures = [
+        *_directional_measures(scores, bootstrap),
+        *_error_measures(scores, bootstrap),
+        _coverage(scores, bootstrap),
+    ]
+    return [measure for measure in measures if math.isfinite(measure.scores[MODEL].value)]
+
+
+def _directional_measures(scores: Scores, bootstrap: Bootstrap) -> list[Measure]:
+    """Return the measures of whether the forecast moves with the price."""
+    actual = scores["actual return"]
+    returns = {forecaster: scores[f"{forecaster} return"] for forecaster in (MODEL, REVERSION)}
+    measures = []
+    for name, title in (("price_ic", "Price IC"), ("price_rank_ic", "Price RankIC")):
+        draws = {forecaster: bootstrap.mean(scores[f"{forecaster} {name}"]) for forecaster in (*returns, ALWAYS_UP)}
+        measures.append(_compare(bootstrap, name, title, ".3f", _with_driftless_baselines(draws, 0.0)))
+    for name, title, correlate in (
+        ("return_ic", "Return IC", bootstrap.pearson),
+        ("return_rank_ic", "Return RankIC", bootstrap.spearman),
+        ("date_rank_ic", "RankIC within a date", partial(_rank_ic_within_dates, bootstrap)),
+    ):
+        draws = {forecaster: correlate(predicted, actual) for forecaster, predicted in returns.items()}
+        measures.append(_compare(bootstrap, name, title, ".3f", _with_driftless_baselines(draws, 0.0)))
+    hit_rates = {
+        forecaster: bootstrap.mean(metrics.direction(predicted, actual))
+        for forecaster, predicted in (returns | {ALWAYS_UP: np.ones(1)}).items()
+    }
+    measures.append(_compare(bootstrap, "direction", "Direction", ".1%", _with_driftless_baselines(hit_rates, 0.5)))
+    return measures
+
+
+def _with_driftless_baselines(draws: Draws, chance: float) -> Draws:
+    """Add the last close and the walks. They predict no move, so their score is exactly that of chance."""
+    driftless = dict.fromkeys((LAST_CLOSE, *WALKS), np.full(len(draws[MODEL]), chance))
+    return {MODEL: draws[MODEL]} | driftless | draws
+
+
+def _rank_ic_within_dates(bootstrap: Bootstrap, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Return draws of the mean of each date's RankIC across its symbols, which is what a portfolio depends on."""
+    counts = np.bincount(bootstrap.date_of)
+    windows_by_date = np.split(np.argsort(bootstrap.date_of, kind="stable"), counts.cumsum()[:-1])
+    rank_ics = np.full(len(counts), np.nan)
+    for date, windows in enumerate(windows_by_date):
+        if len(windows) >= _MIN_SYMBOLS:
+            rank_ics[date] = metrics.spearman(predicted[windows], actual[windows])
+    # Each window carries its date's value, weighted so that every date counts once.
+    return bootstrap.mean(rank_ics[bootstrap.date_of], 1 / counts[bootstrap.date_of])
+
+
+def _error_measures(scores: Scores, bootstrap: Bootstrap) -> list[Measure]:
+    """Return the measures of how far the forecast volatility and distribution are from what came."""
+    actual = scores["actual volatility"]
+    absolute_errors, r_squared, crps = {}, {}, {}
+    for forecaster in (MODEL, *WALKS):
+        predicted = scores[f"{forecaster} volatility"]
+        absolute_errors[forecaster] = bootstrap.mean(np.abs(predicted - actual))
+        r_squared[forecaster] = bootstrap.r_squared(predicted, actual)
+    for forecaster in (MODEL, LAST_CLOSE, *WALKS):
+        crps[forecaster] = bootstrap.mean(scores[f"{forecaster} crps"].mean(1))
+    return [
+        _compare(bootstrap, "volatility_mae", "Volatility MAE", ".3%", absolute_errors, lower_is_better=True),
+        _compare(bootstrap, "volatility_r2", "Volatility R²", ".3f", r_squared),
+        _compare(bootstrap, "crps", "CRPS", ".3%", crps, lower_is_better=True),
+    ]
+
+
+def _compare(
+    bootstrap: Bootstrap, name: str, title: str, format_spec: str, draws: Draws, lower_is_better: bool = False
+) -> Measure:
+    """Compare the model with the baselines. It is better only if it is ahead of every one by more than chance."""
+    sign = -1 if lower_is_better else 1
+    baselines = [forecaster for forecaster in draws if forecaster != MODEL]
+    leads = {baseline: bootstrap.estimate(sign * (draws[MODEL] - draws[baseline])) for baseline in baselines}
     if any(math.isnan(lead.low) for lead in leads.values()):
-        verdict = UNKNOWN
+        verdict = TOO_FEW_DATES
     elif all(lead.low > 0 for lead in leads.values()):
         verdict = BETTER
+    elif any(lead.high < 0 for lead in leads.values()):
+        verdict = WORSE
     else:
-        verdict = WORSE if any(lead.high < 0 for lead in leads.values()) else LEVEL
-    return Measure(name, title, layout, {who: boot.estimate(draws[who]) for who in draws}, leads, verdict)
+        verdict = NO_BETTER
+    estimates = {forecaster: bootstrap.estimate(values) for forecaster, values in draws.items()}
+    return Measure(name, title, format_spec, estimates, leads, verdict)
 
 
-def band_verdict(coverage: Estimate) -> str:
+def _coverage(scores: Scores, bootstrap: Bootstrap) -> Measure:
+    """Return how many closes the reported band covers. The verdict is against its claim, not against the baselines."""
+    estimates = {
+        forecaster: bootstrap.estimate(bootstrap.mean(scores[f"{forecaster} inside"].mean(1)))
+        for forecaster in (MODEL, *WALKS)
+    }
+    coverage = estimates[MODEL]
     if math.isnan(coverage.low):
-        return UNKNOWN
-    return NARROW if coverage.high < BANDS[BAND] else WIDE if coverage.low > BANDS[BAND] else RIGHT
-
-
-def measure(scores: dict[str, np.ndarray], boot: Bootstrap) -> list[Measure]:
-    """Every measure that these windows allow."""
-    actual, volatility = scores["actual return"], scores["actual volatility"]
-    calls = {who: scores[f"{who} return"] for who in (MODEL, REVERSION)}
-
-    def against_chance(name: str, title: str, draws: Draws, layout: str = ".3f", chance: float = 0.0) -> Measure:
-        # The walks have no drift, so like the last close they call no move, and their scores are known exactly.
-        no_call = dict.fromkeys((LAST_CLOSE, *WALKS), np.full(len(draws[MODEL]), chance))
-        return _contest(boot, name, title, layout, {MODEL: draws[MODEL]} | no_call | draws)
-
-    found = []
-    for name, title in (("price_ic", "Price IC"), ("price_rank_ic", "Price RankIC")):
-        draws = {who: boot.mean(scores[f"{who} {name}"]) for who in (*calls, ALWAYS_UP)}
-        found.append(against_chance(name, title, draws))
-    for name, title, correlate in (
-        ("return_ic", "Return IC", boot.pearson),
-        ("return_rank_ic", "Return RankIC", boot.spearman),
-        ("date_rank_ic", "RankIC within a date", partial(_within_dates, boot)),
-    ):
-        found.append(against_chance(name, title, {who: correlate(call, actual) for who, call in calls.items()}))
-    hits = {who: boot.mean(metrics.direction(call, actual)) for who, call in (calls | {ALWAYS_UP: np.ones(1)}).items()}
-    found.append(against_chance("direction", "Direction", hits, ".1%", 0.5))
-
-    volatilities = {who: scores[f"{who} volatility"] for who in (MODEL, *WALKS)}
-    errors = {who: boot.mean(np.abs(values - volatility)) for who, values in volatilities.items()}
-    found.append(_contest(boot, "volatility_mae", "Volatility MAE", ".3%", errors, -1))
-    fits = {who: boot.r_squared(values, volatility) for who, values in volatilities.items()}
-    found.append(_contest(boot, "volatility_r2", "Volatility R²", ".3f", fits))
-    errors = {who: boot.mean(scores[f"{who} crps"].mean(1)) for who in (MODEL, LAST_CLOSE, *WALKS)}
-    found.append(_contest(boot, "crps", "CRPS", ".3%", errors, -1))
-
-    covers = {who: boot.estimate(boot.mean(scores[f"{who} inside"].mean(1))) for who in (MODEL, *WALKS)}
-    found.append(Measure("coverage", f"{BANDS[BAND]:.0%} band covers", ".1%", covers, {}, band_verdict(covers[MODEL])))
-    return [line for line in found if math.isfinite(line.scores[MODEL].value)]
-
-
-def _within_dates(boot: Bootstrap, predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """Draws of the mean of each date's RankIC across its symbols, which is what a portfolio lives on."""
-    counts = np.bincount(boot.date_of)
-    groups = np.split(np.argsort(boot.date_of, kind="stable"), counts.cumsum()[:-1])
-    found = [metrics.spearman(predicted[g], actual[g]) if len(g) >= _MIN_SYMBOLS else np.nan for g in groups]
-    return boot.mean(np.array(found, float)[boot.date_of], 1 / counts[boot.date_of])
+        verdict = TOO_FEW_DATES
+    elif coverage.high < REPORTED_BAND:
+        verdict = TOO_NARROW
+    elif coverage.low > REPORTED_BAND:
+        verdict = TOO_WIDE
+    else:
+        verdict = AS_CLAIMED
+    return Measure("coverage", f"{REPORTED_BAND:.0%} band covers", ".1%", estimates, {}, verdict)

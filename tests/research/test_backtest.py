@@ -26,7 +26,7 @@ def panel_of(**stocks):
 
 
 def fills(ledger):
-    return [(done.bar, "ABCD"[done.symbol], done.side) for done in ledger.trades]
+    return [(fill.bar, "ABCD"[fill.symbol], fill.side) for fill in ledger.trades]
 
 
 def test_a_case_worked_out_by_hand():
@@ -59,7 +59,7 @@ def test_a_case_worked_out_by_hand():
 
 
 @pytest.mark.parametrize("obstacle", [None, 9.0])
-def test_a_holding_that_cannot_be_sold_keeps_its_place(obstacle):
+def test_a_holding_that_cannot_be_sold_keeps_its_position(obstacle):
     panel = panel_of(A=[(10, 10), (10, 10), obstacle, (8, 8), (8, 8)], B=[(5, 5)] * 5)
     ledger = trade(np.array([[1, 0], *[[0, 1]] * 4], float), panel, Strategy(1, 1, 1, 0))
     day = 3 if obstacle else 4  # a suspended stock gets no order until it is seen to trade again

@@ -13,8 +13,10 @@ from kronos_rt.research.bootstrap import Bootstrap
 from tests.research.markets import PRICES, SMALL, market, rescaled
 
 
-def values(report, who="model"):
-    return {line.name: line.scores[who].value for line in report.measures if who in line.scores}
+def values(report, forecaster="model"):
+    return {
+        measure.name: measure.scores[forecaster].value for measure in report.measures if forecaster in measure.scores
+    }
 
 
 def test_measures_are_those_of_the_forecasts_worked_out_again(rt):
@@ -23,8 +25,8 @@ def test_measures_are_those_of_the_forecasts_worked_out_again(rt):
     rows = []
     for end in range(40, 60, 4):
         forecast = rt.forecast(bars[bars["timestamp"] < bars["timestamp"][end]], **SMALL)
-        for i, (_, own) in enumerate(bars.groupby("symbol")):
-            last, actual = own["close"].iloc[end - 1], own[PRICES].to_numpy()[end : end + 4]
+        for i, (_, series) in enumerate(bars.groupby("symbol")):
+            last, actual = series["close"].iloc[end - 1], series[PRICES].to_numpy()[end : end + 4]
             mean, paths, closes = forecast.paths[i].mean(0), forecast.paths[i, :, :, 3], actual[:, 3]
             low, high = np.quantile(paths, [0.1, 0.9], axis=0, method="weibull")
             rows.append(
@@ -39,7 +41,7 @@ def test_measures_are_those_of_the_forecasts_worked_out_again(rt):
                     "actual": closes[-1] / last - 1,
                     "expected": np.linalg.norm(np.diff(np.log(paths), prepend=np.log(last)), axis=1).mean(),
                     "realised": np.linalg.norm(np.diff(np.log(closes), prepend=np.log(last))),
-                    "back": own["close"].iloc[end - 24 : end].mean() / last - 1,
+                    "back": series["close"].iloc[end - 24 : end].mean() / last - 1,
                     "stay": np.abs(closes / last - 1).mean(),
                 }
             )
@@ -73,15 +75,15 @@ def test_random_weights_lose_to_walks_whose_bands_are_about_right(rt):
 def test_mean_reversion_on_random_walks_is_not_taken_for_skill():
     """Its IC is above 0 by more than chance in some 15% of such samples, where a fair test allows 2.5%."""
     rng, dates, lookback, horizon = np.random.default_rng(0), 60, 240, 12
-    boot, ends = Bootstrap(np.arange(dates)), lookback + horizon * np.arange(dates)
+    bootstrap, ends = Bootstrap(np.arange(dates)), lookback + horizon * np.arange(dates)
     above_zero, above_both = [], []
     for _ in range(300):
         prices = pd.Series(rng.normal(size=lookback + (dates + 1) * horizon).cumsum())
         actual = prices.diff(horizon).to_numpy()[ends + horizon]
         calls = ((prices.rolling(bars).mean() - prices).to_numpy()[ends] for bars in (lookback // 2, lookback))
-        model, reversion = (boot.pearson(call, actual) for call in calls)
-        above_zero.append(boot.estimate(model).low > 0)
-        above_both.append(above_zero[-1] and boot.estimate(model - reversion).low > 0)
+        model, reversion = (bootstrap.pearson(call, actual) for call in calls)
+        above_zero.append(bootstrap.estimate(model).low > 0)
+        above_both.append(above_zero[-1] and bootstrap.estimate(model - reversion).low > 0)
     assert np.mean(above_zero) > 0.08
     assert np.mean(above_both) < 0.035
 
@@ -100,12 +102,12 @@ def test_a_model_that_sees_the_future_wins_and_a_contrary_one_loses(rt, monkeypa
     def peek(engine, inputs, settings, *_):
         ahead = [(known[o.symbol], known[o.symbol].instants.searchsorted(o.future)) for o in inputs]
         truth = np.array([np.array(series.columns).T[rows] for series, rows in ahead])[:, None]
-        last = np.array([origin.last_close for origin in inputs])[:, None, None, None]
+        last = np.array([one.last_close for one in inputs])[:, None, None, None]
         return (last + sight * (truth - last)) * np.linspace(0.9999, 1.0001, settings.samples)[:, None, None]
 
     monkeypatch.setattr(shards, "sample_paths", peek)
     report = evaluate(rt, bars, **SMALL)
-    assert [line.verdict for line in report.measures] == verdicts
+    assert [measure.verdict for measure in report.measures] == verdicts
     assert report.verdict[0].startswith(words)
 
 
@@ -129,9 +131,9 @@ def test_a_split_inside_a_window_is_no_return(rt):
 
 
 def test_by_default_a_long_history_is_sampled_from_end_to_end(rt, monkeypatch):
-    monkeypatch.setattr(evaluation, "_USUAL_FORECASTS", 100)
+    monkeypatch.setattr(evaluation, "_DEFAULT_FORECASTS", 100)
     report = evaluate(rt, market("A", 2450, freq="h"), **SMALL)
-    assert (report.step, report.boot.dates) == (29, 84)
+    assert (report.step, report.bootstrap.dates) == (29, 84)
 
 
 @pytest.mark.parametrize("options", [{"horizon": 1}, {"samples": 1, "temperature": 0}, {"windows": 1}])

@@ -60,10 +60,13 @@ def test_volatility_and_the_walks(rng):
 def test_each_draw_is_the_statistic_of_whole_dates_in_runs(rng):
     dates = rng.permutation(np.repeat(np.arange(23) * 10, rng.integers(1, 6, 23)))
     x, y = rng.normal(size=(2, len(dates))).round(1)
-    boot = Bootstrap(dates, overlap=2)
-    draws = boot.mean(x), boot.pearson(x, y), boot.spearman(x, y), boot.r_squared(x, y)
+    bootstrap = Bootstrap(dates, overlap=2)
+    draws = bootstrap.mean(x), bootstrap.pearson(x, y), bootstrap.spearman(x, y), bootstrap.r_squared(x, y)
     for i in (0, 1, 500):
-        runs = np.concatenate([np.arange(*ends) for ends in zip(boot._starts[i], boot._stops[i], strict=True)]) % 23
+        runs = (
+            np.concatenate([np.arange(*ends) for ends in zip(bootstrap._starts[i], bootstrap._stops[i], strict=True)])
+            % 23
+        )
         rows = np.concatenate([np.flatnonzero(dates == 10 * date) for date in runs])
         a, b = (x[rows], y[rows]) if i else (x, y)
         fit = 1 - np.square(a - b).mean() / b.var()
@@ -75,11 +78,11 @@ def test_each_draw_is_the_statistic_of_whole_dates_in_runs(rng):
 
 @pytest.mark.parametrize(("dates", "overlap"), [(15, 1), (60, 1), (70, 5), (300, 10)])
 def test_intervals_cover_the_truth_though_symbols_and_dates_move_together(rng, dates, overlap):
-    boot, hits, naive = Bootstrap(np.repeat(np.arange(dates), 20), overlap), [], []
+    bootstrap, hits, naive = Bootstrap(np.repeat(np.arange(dates), 20), overlap), [], []
     for _ in range(600):
         shared = np.convolve(rng.normal(size=dates + overlap - 1), np.ones(overlap), "valid")
         values = np.repeat(shared, 20) + rng.normal(size=20 * dates)
-        estimate = boot.estimate(boot.mean(values))
+        estimate = bootstrap.estimate(bootstrap.mean(values))
         hits.append(estimate.low < 0 < estimate.high)
         naive.append(abs(values.mean()) < 1.96 * stats.sem(values))
     assert 0.91 < np.mean(hits) < 0.98
@@ -87,6 +90,6 @@ def test_intervals_cover_the_truth_though_symbols_and_dates_move_together(rng, d
 
 
 def test_too_few_dates_give_no_interval(rng):
-    for boot in (Bootstrap(np.repeat(np.arange(14), 50)), Bootstrap(np.arange(700) // 7, overlap=10)):
-        estimate = boot.estimate(boot.mean(rng.normal(size=700)))
+    for bootstrap in (Bootstrap(np.repeat(np.arange(14), 50)), Bootstrap(np.arange(700) // 7, overlap=10)):
+        estimate = bootstrap.estimate(bootstrap.mean(rng.normal(size=700)))
         assert np.isfinite(estimate).tolist() == [True, False, False]

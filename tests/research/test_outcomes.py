@@ -12,7 +12,7 @@ ROW = 40
 
 
 def returns(bars, **options):
-    closes = Market(bars, **options).tracks[0].outcomes.values()[:, 3]
+    closes = Market(bars, **options).symbols[0].outcomes.values()[:, 3]
     return closes[1:] / closes[:-1] - 1
 
 
@@ -83,5 +83,5 @@ def test_no_real_chinese_stock_falls_past_its_limit(test_data):
     stocks = Market(test_data / "corpus" / "cn_csi300_1d_2017_2020.parquet")
     assert stocks.price_limit == 0.1
     assert Market(test_data / "corpus" / "us_stocks_1d.parquet").price_limit == 0
-    bars = [track.outcomes.values() for track in stocks.tracks if not track.series.symbol.startswith("sh.688")]
+    bars = [symbol.outcomes.values() for symbol in stocks.symbols if not symbol.name.startswith("sh.688")]
     assert min((values[1:, 0] / values[:-1, 3]).min() for values in bars) > 0.89

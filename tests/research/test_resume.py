@@ -3,12 +3,14 @@
 import os
 import signal
 import socket
+import sys
 
 import pandas as pd
 import pytest
 
 import kronos_rt
 from kronos_rt import BackendError, ModelError, OptionError
+from kronos_rt.errors import MissingExtraError
 from kronos_rt.model.checkpoint import random_checkpoint, save_checkpoint
 from kronos_rt.research import cluster, evaluate, shards
 from tests.oracle import TINY
@@ -82,9 +84,10 @@ def test_a_folder_of_another_run_is_refused(rt, tmp_path):
         with pytest.raises(OptionError, match=words):
             attempt()
     assert {file: file.read_bytes() for file in run["resume"].iterdir()} == kept
-    (run["resume"] / shards.MANIFEST).write_text('{"version": 2}')
-    with pytest.raises(OptionError, match="format version 2"):
-        rt.walk_forward(BARS, **run)
+    for manifest, words in {'{"version": 2}': "format version 2", "[]": "is damaged", "{": "is damaged"}.items():
+        (run["resume"] / shards.MANIFEST).write_text(manifest)
+        with pytest.raises(OptionError, match=words):
+            rt.walk_forward(BARS, **run)
 
 
 @pytest.fixture(scope="module")
@@ -109,10 +112,11 @@ def test_a_cluster_gives_the_local_result_and_loads_the_model_once(rt, local, cl
     pd.testing.assert_frame_equal(rt.walk_forward(BARS, scheduler=client, **RUN), local, check_exact=True)
     remote = evaluate(rt, BARS, scheduler=client.scheduler.address, **SMALL)
     assert remote.to_json() == evaluate(rt, BARS, **SMALL).to_json()
-    loads = client.run(lambda: tuple(cluster._engine.cache_info()[:2]))
+    loads = client.run(lambda: tuple(cluster._load_engine.cache_info()[:2]))
     assert all(hits > 0 and misses == 1 for hits, misses in loads.values())
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_no_row_is_lost_or_doubled_when_a_worker_is_killed(rt, local, client, tmp_path, monkeypatch):
     pids, victims = client.run(os.getpid), []
 
@@ -136,6 +140,12 @@ def test_workers_must_find_the_same_weights(tiny, client, tmp_path):
     save_checkpoint(random_checkpoint(TINY, seed=1), tmp_path / "model")
     with pytest.raises(ModelError, match="other weights"):
         rt.walk_forward(BARS, scheduler=client, windows=1, **RUN)
+
+
+def test_without_dask_the_error_gives_the_install_command(rt, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(MissingExtraError, match=r'`scheduler` needs distributed.*pip install "\.\[dask\]"'):
+        rt.walk_forward(BARS, scheduler="never contacted", **RUN)
 
 
 def test_a_scheduler_that_is_not_there_is_an_error(rt):

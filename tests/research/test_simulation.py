@@ -9,17 +9,17 @@ from tests.oracle import COLUMNS, synthetic_bars
 from tests.research.markets import PRICES, market
 
 
-def test_the_first_link_is_the_forecast_of_the_log_prices(rt):
+def test_the_first_segment_is_the_forecast_of_the_log_prices(rt):
     bars = synthetic_bars(24)[["timestamp", *PRICES]]
     made, last = simulate(rt, bars, 8, seed=1), bars["close"].iloc[-1]
     bars[PRICES] = np.log(bars[PRICES] / last)
-    link = rt.forecast(bars, 8, preset="synthetic", seed=1, clean=False).paths[0, 0, :, :4]
-    np.testing.assert_allclose(made[PRICES], last * np.exp(link), rtol=1e-9)
+    segment = rt.forecast(bars, 8, preset="synthetic", seed=1, clean=False).paths[0, 0, :, :4]
+    np.testing.assert_allclose(made[PRICES], last * np.exp(segment), rtol=1e-9)
 
 
 def test_a_model_that_repeats_its_history_gives_the_history_again(rt, monkeypatch):
     def repeat(engine, inputs, *_):
-        (bars,) = (origin.history.values.copy() for origin in inputs)
+        (bars,) = (one.history.values.copy() for one in inputs)
         bars[:, :4] -= bars[0, 0]
         return bars[None, None]
 

@@ -6,7 +6,7 @@ import pytest
 
 from kronos_rt import DataError, OptionError
 from kronos_rt.research import shards
-from kronos_rt.research.walk import Walk
+from kronos_rt.research.study import Study
 from tests.oracle import COLUMNS, synthetic_bars
 from tests.research.markets import PRICES, SMALL, market, rescaled, rows_of
 
@@ -134,16 +134,16 @@ def test_bad_options_name_their_cause(rt, options, error, words):
 
 def test_batches_are_full_and_working_memory_does_not_grow_with_the_cutoffs(rt, monkeypatch):
     monkeypatch.setattr(shards, "SHARD_WINDOWS", 16)
-    walk, sizes, peaks = Walk(rt, market("ABC", 150), **SMALL | {"samples": 32}), [], []
+    study, sizes, peaks = Study(rt, market("ABC", 150), **SMALL | {"samples": 32}), [], []
 
-    def count(batch):
-        sizes.append(len(batch.cutoffs))
-        return shards.pa.table({"cutoff": batch.cutoffs})
+    def count(shard):
+        sizes.append(len(shard.cutoffs))
+        return shards.pa.table({"cutoff": shard.cutoffs})
 
     for windows in (11, 11, 110):
         sizes.clear()
         tracemalloc.start()
-        walk.run(walk.places(windows, 1), "count", count)
+        study.run(study.cutoff_positions(windows, 1), "count", count)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert sizes == [16] * 20 + [10]

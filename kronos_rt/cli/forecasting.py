@@ -4,16 +4,25 @@ import argparse
 from typing import TYPE_CHECKING
 
 from kronos_rt.cli.options import add_quantiles_option
-from kronos_rt.cli.output import add_output_options, check_outputs, emit, say, stdout_format, with_flags
+from kronos_rt.cli.output import (
+    add_output_options,
+    check_outputs,
+    say,
+    say_written,
+    stdout_format,
+    with_flags,
+    write_frame,
+)
 
 if TYPE_CHECKING:
     from kronos_rt.forecast.result import Forecast
 
-_PERCENT = ("prob_up", "expected_return", "volatility")
-_MOST_NOTES = 12  # on cleaning; a symbol that is left out or unreliable is always named
+_PERCENT_COLUMNS = ("prob_up", "return", "volatility")
+_MOST_CLEANING_NOTES = 12
 
 
 def add_result_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options for a forecast's outputs to `parser`."""
     group = add_output_options(parser)
     add_quantiles_option(group)
     group.add_argument("--summary", action="store_true", help="a row for each symbol, at the end of the horizon")
@@ -23,6 +32,7 @@ def add_result_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_result_options(args: argparse.Namespace, *inputs: str | None) -> None:
+    """Raise OptionError if `args` has bad quantiles, or an output that is unusable or is one of the `inputs`."""
     from kronos_rt.forecast.result import quantile_levels
 
     quantile_levels(args.quantiles)
@@ -30,56 +40,64 @@ def check_result_options(args: argparse.Namespace, *inputs: str | None) -> None:
 
 
 def write_result(forecast: "Forecast", args: argparse.Namespace) -> None:
+    """Write `forecast` to standard output and to the files that `args` name, and then say its notes."""
     from kronos_rt.io.writers import save_table
 
     frame = forecast.summary(args.quantiles) if args.summary else forecast.to_frame(args.quantiles)
-    emit(frame, args, _readable(forecast, args) if stdout_format(args) == "table" else None)
+    table_text = _table_text(forecast, args) if stdout_format(args) == "table" else None
+    write_frame(frame, args, table_text)
     if args.paths:
         save_table(forecast.paths_frame(), args.paths)
     if args.health:
         save_table(forecast.health, args.health)
     if args.plot:
         forecast.plot(args.plot)
-    for name in filter(None, (args.paths, args.health, args.plot)):
-        say(f"wrote {name}")
+    say_written(args.paths, args.health, args.plot)
+    _say_notes(forecast, args)
 
+
+def _say_notes(forecast: "Forecast", args: argparse.Namespace) -> None:
+    """Say every warning, but only the first notes on cleaning. `Forecast.notes` puts those last."""
     notes = forecast.notes
-    urgent = (
-        len(forecast.label.notes)
-        + bool(forecast.dropped_rows)
-        + len(forecast.left_out)
-        + int((~forecast.reliable).sum())
-    )
-    for note in notes[: urgent + _MOST_NOTES]:
+    warnings = len(forecast.label.notes) + len(forecast.left_out) + int((~forecast.reliable).sum())
+    if forecast.dropped_rows:
+        warnings += 1
+    shown = warnings + _MOST_CLEANING_NOTES
+    for note in notes[:shown]:
         say(f"note: {with_flags(note, args)}")
-    if (more := len(notes) - urgent - _MOST_NOTES) > 0:
-        say(f"note: {more} more symbols were cleaned; --health FILE lists them all")
+    if len(notes) > shown:
+        say(f"note: {len(notes) - shown} more symbols were cleaned; --health FILE lists them all")
 
 
-def _readable(forecast: "Forecast", args: argparse.Namespace) -> str:
-    """One series step by step, or a row for each of many."""
+def _table_text(forecast: "Forecast", args: argparse.Namespace) -> str:
+    """Return the forecast for a terminal: one series step by step, or a row for each of many."""
     from kronos_rt.data.clock import format_instant
     from kronos_rt.data.messages import plural
     from kronos_rt.io.writers import format_table, printable
 
-    origin, (series, samples, horizon, _) = forecast.inputs[0], forecast.paths.shape
-    model = forecast.label.title
-    lines = [
-        f"{model}: {plural(samples, 'path')} of {plural(horizon, 'bar')}"
-        + f", times in {origin.zone}" * bool(origin.zone)
-    ]
-    hidden = ["note", *["status"] * bool(forecast.reliable.all())]
+    first = forecast.inputs[0]
+    series, samples, horizon, _ = forecast.paths.shape
+    heading = f"{forecast.label.title}: {plural(samples, 'path')} of {plural(horizon, 'bar')}"
+    if first.zone:
+        heading += f", times in {first.zone}"
+    lines = [heading]
+    hidden = list(forecast.label.fields)  # The heading already says what these columns do.
+    if forecast.reliable.all():
+        hidden.append("status")
+
     if series > 1 or args.summary:
         frame = forecast.summary(args.quantiles)
     else:
-        last = format_instant(origin.history.instants[-1], origin.zone)[:19].removesuffix("T00:00:00").replace("T", " ")
-        name = f"{origin.symbol}: " if origin.symbol else ""
+        last = format_instant(first.history.instants[-1], first.zone)[:19].removesuffix("T00:00:00").replace("T", " ")
+        name = f"{first.symbol}: " if first.symbol else ""
         lines.append(
-            f"{name}{len(origin.history.instants)} bars to {last}, last close {origin.last_close:.10g}; "
+            f"{name}{len(first.history.instants)} bars to {last}, last close {first.last_close:.10g}; "
             f"volatility ahead {forecast.volatility[0]:.2%}"
         )
         frame = forecast.to_frame(args.quantiles)
-        hidden += ["symbol", "amount", *["volume"] * (not frame["volume"].any())]
-    frame = frame.drop(columns=hidden, errors="ignore").rename(columns=lambda name: name.removeprefix("close_"))
-    table = format_table(frame.rename(columns={"expected_return": "return"}), (*_PERCENT, "return"))
-    return "\n".join([*map(printable, lines), "", table])
+        hidden += ["symbol", "amount"]
+        if not frame["volume"].any():
+            hidden.append("volume")
+    frame = frame.drop(columns=hidden, errors="ignore")
+    frame = frame.rename(columns=lambda name: name.removeprefix("close_").removeprefix("expected_"))
+    return "\n".join([*map(printable, lines), "", format_table(frame, _PERCENT_COLUMNS)])

@@ -5,17 +5,16 @@ import atexit
 import gc
 import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import kronos_rt
-from kronos_rt.cli import commands
 from kronos_rt.cli.output import say, with_flags
 from kronos_rt.errors import KronosError
 
-_ORDER = ("demo", "forecast", "stream", "export", "verify", "bench", "evaluate", "backtest", "simulate", "train")
+# Each is a module of `kronos_rt.cli.commands`. The help lists them in this order.
+_COMMANDS = ("demo", "forecast", "stream", "export", "verify", "bench", "evaluate", "backtest", "simulate", "train")
 _EXAMPLES = """examples:
   kronos-rt demo
   kronos-rt forecast btc.csv --model kronos-small --horizon 24 --output forecast.csv --plot forecast.png
@@ -23,7 +22,9 @@ _EXAMPLES = """examples:
 """
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
+    """A parser that reports a bad command line in one line."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
 
@@ -32,30 +33,55 @@ class _Parser(argparse.ArgumentParser):
         raise SystemExit(2)
 
 
-class _Version(argparse.Action):
+class _ShowVersion(argparse.Action):
+    """Looks the version up only when it is asked for, because that is slow."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(f"kronos-rt {kronos_rt.__version__}")  # looked up only here, because that is slow
+        print(f"kronos-rt {kronos_rt.__version__}")
         parser.exit()
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="kronos-rt", description="Forecast candlesticks with Kronos.", epilog=_EXAMPLES)
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    """Return the parser of all commands. The arguments that it parses hold the chosen command's `run`."""
+    parser = _CommandParser(prog="kronos-rt", description="Forecast candlesticks with Kronos.", epilog=_EXAMPLES)
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__) if not module.name.startswith("_")]
-    for name in sorted(names, key=lambda name: (*_ORDER, name).index(name)):
-        module = importlib.import_module(f"{commands.__name__}.{name}")
-        summary, _, more = (module.__doc__ or "").partition("\n")
-        command = subparsers.add_parser(name, help=summary, description=summary, epilog=more.strip("\n"))
+    for name in _COMMANDS:
+        module = importlib.import_module(f"kronos_rt.cli.commands.{name}")
+        summary, _, details = (module.__doc__ or "").partition("\n")
+        command = subparsers.add_parser(name, help=summary, description=summary, epilog=details.strip("\n"))
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
 
 
+def _collect_garbage_less() -> None:
+    """Keep a short run from spending much of its time searching the imported modules for garbage."""
+
+    def skip_last_collection() -> None:
+        # Triton reports objects that are not freed at exit, so it needs the last collection.
+        if "triton" not in sys.modules:
+            gc.freeze()
+
+    gc.set_threshold(100_000)
+    atexit.register(skip_last_collection)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    if argv is None:  # the process is ours, and would spend much of a short run searching its imports for garbage
-        gc.set_threshold(100_000)
-        atexit.register(lambda: None if "triton" in sys.modules else gc.freeze())  # Triton reports what is not freed
+    """Run a command.
+
+    Args:
+        argv: the arguments after the program's name; by default, those of this process.
+
+    Returns:
+        The exit status: 0, 1 for a failed check, 2 for an error, 130 for an interrupt, and 141 for a closed pipe.
+
+    Raises:
+        SystemExit: after --help or --version, or with status 2 for a bad command line.
+    """
+    if argv is None:
+        # We were started as a program, so these settings affect no caller.
+        _collect_garbage_less()
     parser = build_parser()
     args = parser.parse_args(argv)
     if args.command is None:
@@ -65,7 +91,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = args.run(args)
         sys.stdout.flush()
         return status or 0
-    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+    except BrokenPipeError:
+        # The reader, such as `head`, has all that it wants. Python's last flush must not fail on the pipe again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:

@@ -1,35 +1,39 @@
-"""Groups of options that commands share, and what they stand for. Their names are the Python arguments'."""
+"""Groups of options that commands share, and their values. Each option is named after its Python argument."""
 
 import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
+from kronos_rt.cli.output import flag
 from kronos_rt.errors import OptionError
 
 if TYPE_CHECKING:
     from kronos_rt.io.readers.sheet import ReadOptions
     from kronos_rt.runtime import Runtime
 
-_MODEL = ("tokenizer", "backend", "device", "precision", "max_context", "threads", "revision")
-_SAMPLING = ("horizon", "samples", "lookback", "temperature", "top_p", "top_k", "preset", "seed", "raw")
+_SAMPLING_DEFAULTS = {
+    "horizon": 24,
+    "samples": 32,
+    "lookback": "context - horizon",
+    "temperature": 1,
+    "top_p": 1,
+    "top_k": "all",
+    "seed": 0,
+}
 
 
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    """Those of the options that have a value, so that the others keep their Python defaults."""
+    """Return those of the named options that have a value in `args`, so that the others keep their Python defaults."""
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
 def add_model_options(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    """--model, which is required unless it has a default, and how to run it."""
+    """Add --model, which is required unless it has a `default`, and the options for running it."""
+    models = "kronos-mini, kronos-small, kronos-base, demo, a hub id, a folder or an exported bundle"
+    if default:
+        models += f" (default: {default})"
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "-m",
-        "--model",
-        default=default,
-        required=default is None,
-        help="kronos-mini, kronos-small, kronos-base, demo, a hub id, a folder or an exported bundle"
-        + f" (default: {default})" * bool(default),
-    )
+    group.add_argument("-m", "--model", default=default, required=default is None, help=models)
     group.add_argument("--tokenizer", help="a hub id or a folder (default: the model's own)")
     group.add_argument("--revision", help="of a model on the hub")
     group.add_argument("--backend", help="auto, cpu, triton, torch, onnx or tensorrt (default: auto)")
@@ -39,35 +43,65 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None = Non
     group.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: one for each core)")
 
 
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the keyword arguments of `kronos_rt.load` that `args` give, without the model itself."""
+    return given(args, "tokenizer", "revision", "backend", "device", "precision", "max_context", "threads")
+
+
 def load_runtime(args: argparse.Namespace) -> "Runtime":
+    """Load the model that `args` name. Raises what `kronos_rt.load` raises."""
     from kronos_rt.runtime import load
 
-    return load(args.model, **given(args, *_MODEL))
+    return load(args.model, **model_options(args))
 
 
-def add_sampling_options(parser: argparse.ArgumentParser, horizon: int | None = None) -> argparse._ArgumentGroup:
-    """What to forecast and how to sample it. Returns their group, for the command's own."""
+def add_sampling_options(parser: argparse.ArgumentParser, **shown_defaults: object) -> argparse._ArgumentGroup:
+    """Add --horizon, and a flag for each of `SamplingOptions`.
+
+    Args:
+        parser: the command's parser.
+        **shown_defaults: the command's defaults, where they differ from a forecast's. They only change the help.
+
+    Returns:
+        The group of these options, to which the command may add its own.
+    """
+    defaults = _SAMPLING_DEFAULTS | shown_defaults
     group = parser.add_argument_group("forecast")
-    group.add_argument("--horizon", type=int, default=horizon, metavar="BARS", help=f"ahead (default: {horizon or 24})")
-    group.add_argument("--samples", type=int, metavar="N", help="paths for each symbol (default: 32)")
-    group.add_argument("--lookback", type=int, metavar="BARS", help="of history (default: context - horizon)")
-    group.add_argument("--preset", choices=("price", "volatility", "synthetic"), help="the paper's sampling for a task")
-    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: 1)")
-    group.add_argument(
-        "--top-p", type=float, metavar="P", help="keep the likeliest tokens up to this mass (default: 1)"
-    )
-    group.add_argument("--top-k", type=int, metavar="K", help="keep this many tokens; overrides --top-p (default: all)")
-    group.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same paths (default: 0)")
-    group.add_argument("--raw", action="store_true", help="leave sampled bars unshifted, and perhaps not valid candles")
+
+    def add(name: str, meaning: str, **arguments: Any) -> None:
+        if name in defaults:
+            meaning += f" (default: {defaults[name]})"
+        group.add_argument(flag(name), help=meaning, **arguments)
+
+    add("horizon", "ahead", type=int, metavar="BARS")
+    add("samples", "paths for each symbol", type=int, metavar="N")
+    add("lookback", "of history", type=int, metavar="BARS")
+    add("preset", "the paper's sampling for a task", choices=("price", "volatility", "synthetic"))
+    add("temperature", "0 is greedy", type=float, metavar="T")
+    add("top_p", "keep the likeliest tokens up to this mass", type=float, metavar="P")
+    add("top_k", "keep this many tokens; overrides --top-p", type=int, metavar="K")
+    add("seed", "the same seed gives the same paths", type=int, metavar="N")
+    add("raw", "leave sampled bars unshifted, and perhaps not valid candles", action="store_true")
     return group
 
 
 def sampling_options(args: argparse.Namespace) -> dict[str, Any]:
-    """As keyword arguments of `Runtime.forecast` and `options.settle`."""
-    return given(args, *_SAMPLING)
+    """Return the horizon and the `SamplingOptions` that `args` give, as keyword arguments."""
+    from kronos_rt.forecast.settings import SamplingOptions
+
+    return given(args, "horizon", *SamplingOptions.__annotations__)
 
 
-def add_quantiles_option(group: argparse._ActionsContainer) -> None:
+def add_history_options(group: argparse._ArgumentGroup) -> None:
+    """Add --calendar and --no-clean to `group`."""
+    group.add_argument("--calendar", metavar="CODE", help="skip an exchange's holidays, such as XNYS or XSHG")
+    group.add_argument("--no-clean", dest="clean", action="store_false", help="keep bad ticks, halts and splits")
+
+
+def add_quantiles_option(group: argparse._ArgumentGroup) -> None:
+    """Add --quantiles to `group`."""
+
+    # argparse puts this function's name in its message for a bad value.
     def quantiles(text: str) -> list[float]:
         return [float(level) for level in text.split(",")]
 
@@ -77,6 +111,7 @@ def add_quantiles_option(group: argparse._ActionsContainer) -> None:
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `read_bars` to `parser`."""
     group = parser.add_argument_group("reading (only for files that don't explain themselves)")
     group.add_argument(
         "--columns",
@@ -95,11 +130,12 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(args: argparse.Namespace) -> "ReadOptions":
-    """For `read_table` and `to_series`."""
+    """Return the reading options that `args` give. Raises OptionError if --columns does not hold pairs."""
     from kronos_rt.io.readers.sheet import ReadOptions
 
     columns = {}
-    for pair in ",".join(args.columns).split(",") if args.columns else ():
+    pairs = ",".join(args.columns).split(",") if args.columns else []
+    for pair in pairs:
         role, equals, name = pair.partition("=")
         if not equals:
             raise OptionError(f"--columns takes pairs such as close=Last, not {pair!r}")
@@ -109,5 +145,5 @@ def read_options(args: argparse.Namespace) -> "ReadOptions":
 
 
 def source(name: str) -> Any:
-    """A file named on the command line, where - is standard input."""
+    """Return a file's `name` from the command line as a source of bars. The name - is standard input."""
     return sys.stdin.buffer if name == "-" else name

@@ -14,22 +14,33 @@ if TYPE_CHECKING:
 
 
 def say(line: str) -> None:
-    """One line for the user, on standard error. Text from a file can't steer the terminal."""
+    """Print a `line` on standard error. Control characters become spaces, so a file's text can't steer the terminal."""
     print("".join(character if character.isprintable() else " " for character in line), file=sys.stderr)
 
 
+def flag(name: str) -> str:
+    """Return the flag for a Python argument's `name`, such as --top-p for top_p."""
+    return "--" + name.replace("_", "-")
+
+
 def with_flags(message: str, args: argparse.Namespace) -> str:
-    """A message with each `option` that this command has spelled as its flag."""
+    """Return `message` with each name in backticks written as a flag, if `args` has an option of that name."""
 
-    def flag(found: re.Match[str]) -> str:
-        name = found[1]
-        return f"--{name.replace('_', '-')}" if name in vars(args) else found[0]
+    def replace(match: re.Match[str]) -> str:
+        return flag(match[1]) if match[1] in vars(args) else match[0]
 
-    return re.sub(r"`(\w+)`", flag, message.replace("turn `clean` off", "pass --no-clean"))
+    return re.sub(r"`(\w+)`", replace, message.replace("turn `clean` off", "pass --no-clean"))
+
+
+def say_written(*names: str | None) -> None:
+    """Say that these files were written. A name of None, for an output that was not asked for, is skipped."""
+    for name in names:
+        if name:
+            say(f"wrote {name}")
 
 
 def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
-    """--output and --format. Returns their group, for the command's own."""
+    """Add --output and --format to `parser`, and return their group, to which the command may add its own."""
     group = parser.add_argument_group("output")
     group.add_argument("-o", "--output", metavar="FILE", help="write .csv, .tsv, .parquet, .json or .jsonl")
     group.add_argument(
@@ -43,14 +54,24 @@ def add_output_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGro
 def check_outputs(
     tables: Iterable[str | None] = (), pictures: Iterable[str | None] = (), inputs: Iterable[str | None] = ()
 ) -> None:
-    """Refuse, before any work is done, files that can't be written or that would replace an input or each other."""
+    """Check the output files before any work is done. Names that are None are skipped.
+
+    Args:
+        tables: the files that will hold tables.
+        pictures: the files that will hold pictures.
+        inputs: the files that the command reads.
+
+    Raises:
+        OptionError: if an output has the wrong ending, is a folder, or would replace an input or another output.
+        OSError: if an output can't be written.
+    """
     from kronos_rt.io.writers import table_format
 
     tables, pictures = [name for name in tables if name], [name for name in pictures if name]
     for name in tables:
         table_format(name)
     for name in pictures:
-        from kronos_rt.forecast.plot import check_picture
+        from kronos_rt.forecast.plot import check_picture  # This imports matplotlib, which is slow.
 
         check_picture(name)
     taken = {user_path(name).resolve(): "an input" for name in inputs if name}
@@ -62,20 +83,31 @@ def check_outputs(
 
 
 def stdout_format(args: argparse.Namespace) -> str | None:
-    """How to print the result: "table", a data format, or None when it goes to a file and nobody is watching."""
-    return args.format or ("table" if sys.stdout.isatty() else None if args.output else "csv")
+    """Return how `args` print the result: "table", a data format, or None if it only goes to a file."""
+    if args.format:
+        return args.format
+    if sys.stdout.isatty():
+        return "table"
+    return None if args.output else "csv"
 
 
-def emit(frame: "pd.DataFrame", args: argparse.Namespace, readable: str | None = None) -> None:
-    """Write a result as --output and --format ask. `readable` stands in for the plain table on a terminal."""
+def write_frame(frame: "pd.DataFrame", args: argparse.Namespace, table_text: str | None = None) -> None:
+    """Write a result as --output and --format ask.
+
+    Args:
+        frame: the result.
+        args: the command's arguments.
+        table_text: what to print for the "table" format, in place of the plain frame.
+    """
     from kronos_rt.io.writers import format_table, save_table, write_text
 
     if args.output:
         save_table(frame, args.output)
-    if (form := stdout_format(args)) == "table":
-        print(format_table(frame, most_rows=100) if readable is None else readable)
-    elif form:
-        write_text(frame, sys.stdout, form)
-    sys.stdout.flush()  # so that notes follow it
-    if args.output:
-        say(f"wrote {args.output}")
+    text_format = stdout_format(args)
+    if text_format == "table":
+        print(format_table(frame, most_rows=100) if table_text is None else table_text)
+    elif text_format:
+        write_text(frame, sys.stdout, text_format)
+    # We flush now, so that the notes on standard error come after the result.
+    sys.stdout.flush()
+    say_written(args.output)

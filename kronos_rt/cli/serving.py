@@ -2,13 +2,14 @@
 
 import argparse
 import inspect
+import itertools
 import json
 import os
 import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kronos_rt.cli.output import say
@@ -18,51 +19,65 @@ from kronos_rt.errors import DataError, KronosError, OptionError
 from kronos_rt.forecast.result import Forecast, LeftOut
 from kronos_rt.stream.stream import Stream
 
-MAX_LINE = 16 << 20
-_READ_AHEAD = 8  # lines
+MAX_LINE = 16 << 20  # In bytes.
+_READ_AHEAD_LINES = 8
 
 
 def serve(live: Stream, args: argparse.Namespace) -> None:
-    """Answer standard input until it ends, and refresh while no line is waiting."""
-    lines: queue.Queue[bytes | None] = queue.Queue(_READ_AHEAD)
+    """Answer each line of standard input until it ends. A bad line gets an error as its answer, and stops nothing.
+
+    While no line is waiting, old statistics are refreshed. At the end the stream is saved, if --snapshot is given.
+
+    Args:
+        live: the stream.
+        args: the arguments of `kronos-rt stream`.
+    """
+    lines: queue.Queue[bytes | None] = queue.Queue(_READ_AHEAD_LINES)
     threading.Thread(target=_read_lines, args=(lines,), daemon=True).start()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a service manager's stop saves too
-    chores = _refreshes(live, args.refresh_after)
+    # We treat SIGTERM like Ctrl-C, so that the stream is also saved when a service manager stops it.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    refresh_steps = _refresh_steps(live, args.refresh_after)
     say("ready")
     try:
-        for number in range(1, sys.maxsize):
-            while lines.empty() and next(chores):
+        for number in itertools.count(1):
+            while lines.empty() and next(refresh_steps):
                 pass
-            if (line := lines.get()) is None:
+            line = lines.get()
+            if line is None:
                 break
             if line.strip():
                 print(json.dumps({"line": number, **_answer(live, line, args)}, separators=(",", ":")), flush=True)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
         if args.snapshot:
             live.save(args.snapshot)
 
 
-def _read_lines(lines: "queue.Queue[bytes | None]") -> None:
+def _read_lines(lines: queue.Queue[bytes | None]) -> None:
+    """Put the lines of standard input in the queue, and then None."""
     try:
-        # Its own file object: Python aborts at exit if a thread is blocked on sys.stdin.
+        # This thread needs its own file object, because Python aborts at exit if a thread is blocked on sys.stdin.
         source = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
         while line := source.readline(MAX_LINE + 1):
-            rest = line
-            while len(line) > MAX_LINE and rest and not rest.endswith(b"\n"):
-                rest = source.readline(MAX_LINE)
+            if len(line) > MAX_LINE:
+                # The line will be refused, so we skip the rest of it without keeping it in memory.
+                rest = line
+                while rest and not rest.endswith(b"\n"):
+                    rest = source.readline(MAX_LINE)
             lines.put(line)
     finally:
         lines.put(None)
 
 
-def _refreshes(live: Stream, age: int) -> Iterator[bool]:
-    """A piece of work for each `next`, or False if there is none. The oldest statistics come first."""
+def _refresh_steps(live: Stream, refresh_after: int) -> Iterator[bool]:
+    """Refresh the oldest statistics first, a small step for each `next`. Yield False whenever none is old enough."""
     while True:
-        symbol, oldest = max(live.stats_age.items(), key=lambda item: item[1], default=(None, 0))
-        if oldest >= age:
-            yield from (True for _ in live.refresh_in_steps(symbol))
-        yield oldest >= age
+        symbol, age = max(live.stats_age.items(), key=lambda item: item[1], default=(None, 0))
+        is_due = age >= refresh_after
+        if is_due:
+            for _ in live.refresh_in_steps(symbol):
+                yield True
+        yield is_due
 
 
 def _answer(live: Stream, line: bytes, args: argparse.Namespace) -> dict[str, Any]:
@@ -85,6 +100,7 @@ def _parse(line: bytes) -> Any:
 
 
 def _perform(live: Stream, message: Any, args: argparse.Namespace) -> Any:
+    """Do what a parsed line asks, and return a Forecast, the symbols that were left out, or None."""
     if not isinstance(message, dict | list):
         raise DataError("a line is a bar, a list of bars, or an object with an op")
     if isinstance(message, list) or "op" not in message:
@@ -103,8 +119,15 @@ def _perform(live: Stream, message: Any, args: argparse.Namespace) -> Any:
         return live.add(pd.DataFrame(bars))
 
     name = str(message.pop("op"))
-    methods = live.amend, live.split, add, live.remove, live.forecast, live.refresh, save
-    operations: dict[str, Callable[..., Any]] = {method.__name__: method for method in methods}
+    operations: dict[str, Callable[..., Any]] = {
+        "amend": live.amend,
+        "split": live.split,
+        "add": add,
+        "remove": live.remove,
+        "forecast": live.forecast,
+        "refresh": live.refresh,
+        "save": save,
+    }
     if name not in operations:
         raise DataError(f"op must be one of {', '.join(operations)}, not {name!r:.40}")
     try:
@@ -114,23 +137,23 @@ def _perform(live: Stream, message: Any, args: argparse.Namespace) -> Any:
     return operations[name](**message)
 
 
-def _left_out(symbols: Any) -> dict[str, Any]:
+def _left_out(symbols: Sequence[LeftOut]) -> dict[str, Any]:
     return {"left_out": [{"symbol": one.symbol, "error": one.reason} for one in symbols]} if symbols else {}
 
 
 def _forecasts(forecast: Forecast, args: argparse.Namespace) -> list[dict[str, Any]]:
-    columns = dict(zip(COLUMNS, forecast.mean.transpose(2, 0, 1), strict=True)) | forecast.close_quantiles(
-        args.quantiles
-    )
+    columns = dict(zip(COLUMNS, forecast.mean.transpose(2, 0, 1), strict=True))
+    columns |= forecast.close_quantiles(args.quantiles)
     columns |= {"prob_up": forecast.prob_up, "stats_age": forecast.stats_age}
     columns |= {"clipped": forecast.clipped, "reliable": forecast.reliable}
-    columns |= {"paths": forecast.paths} if args.paths else {}
+    if args.paths:
+        columns["paths"] = forecast.paths
     return [
         {
-            "symbol": origin.symbol,
-            "last": format_instant(origin.history.instants[-1], origin.zone),
-            "timestamp": [format_instant(instant, origin.zone) for instant in origin.future],
+            "symbol": series.symbol,
+            "last": format_instant(series.history.instants[-1], series.zone),
+            "timestamp": [format_instant(instant, series.zone) for instant in series.future],
             **{name: values[i].tolist() for name, values in columns.items()},
         }
-        for i, origin in enumerate(forecast.inputs)
+        for i, series in enumerate(forecast.inputs)
     ]

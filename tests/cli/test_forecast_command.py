@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -10,7 +11,8 @@ import pandas as pd
 import pytest
 
 import kronos_rt
-from kronos_rt.cli.main import main
+from kronos_rt.cli.main import build_parser, main
+from kronos_rt.forecast.settings import SamplingOptions
 from kronos_rt.io import progress
 from tests.data.bars import PRICES, known_bars
 
@@ -124,6 +126,11 @@ def test_real_exports_need_no_option(forecast, test_data):
         assert pd.Timestamp(pd.read_csv(io.StringIO(out))["timestamp"][0]) > last
 
 
+def test_every_sampling_option_has_a_flag():
+    args = build_parser().parse_args(["demo"])
+    assert SamplingOptions.__annotations__.keys() <= vars(args).keys()
+
+
 def test_demo(capsys):
     assert main(["demo", "--threads", "1"]) == 0
     out, err = capsys.readouterr()
@@ -143,6 +150,7 @@ def test_help_has_examples_and_loads_nothing_heavy():
     assert "examples:" in done.stdout
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs EPIPE")
 def test_a_reader_that_stops_early_causes_no_traceback(tiny_folder, tmp_path):
     known_bars(60).to_csv(tmp_path / "bars.csv")
     command = [

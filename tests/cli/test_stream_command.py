@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import signal
 import subprocess
@@ -45,7 +46,11 @@ def test_each_line_gets_its_answer_and_a_bad_one_stops_nothing(rt, command, tmp_
     twin = rt.stream(HISTORY, 2, lookback=40)
     with start(*command, tmp_path / "bars.parquet", "--lookback", 40, "--horizon", 2, "--paths") as process:
         bad = [b"{", b"\xff", b"[" * 10**5, b"7", b"x" * (17 << 20), {"op": "sell"}, {"op": "split"}, {"close": 1}]
-        bad += [{"op": "add", "bars": "/etc/hosts"}, {"op": "remove", "symbol": [1]}, COMING[0] | {"low": float("nan")}]
+        bad += [
+            {"op": "add", "bars": str(tmp_path / "bars.parquet")},
+            {"op": "remove", "symbol": [1]},
+            COMING[0] | {"low": float("nan")},
+        ]
         for number, line in enumerate(bad, 1):
             answer = ask(process, line)
             assert answer.keys() == {"line", "error"} and answer["line"] == number
@@ -65,6 +70,7 @@ def test_each_line_gets_its_answer_and_a_bad_one_stops_nothing(rt, command, tmp_
     np.testing.assert_array_equal(rt.restore(tmp_path / "live.stream").forecast().paths, twin.forecast().paths)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="no handler runs on SIGTERM")
 def test_it_restores_refreshes_while_it_waits_and_saves_when_stopped(rt, command, tmp_path):
     rt.stream(HISTORY.assign(symbol="A"), lookback=40).save(tmp_path / "live.stream")
     with start(*command, "--restore", tmp_path / "live.stream", "--refresh-after", 2) as process:

@@ -11,14 +11,16 @@ examples:
 import argparse
 
 from kronos_rt.cli import options, studies
-from kronos_rt.cli.output import check_outputs, say
+from kronos_rt.cli.output import check_outputs, say_written
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `backtest` to its parser."""
     options.add_model_options(parser)
-    group = options.add_sampling_options(parser, horizon=10)
-    studies.restate_defaults(group, lookback=90, preset="price", samples=10, temperature=0.6, top_p=0.9)
-    studies.add_walk_options(parser)
+    options.add_sampling_options(
+        parser, horizon=10, lookback=90, preset="price", samples=10, temperature=0.6, top_p=0.9
+    )
+    studies.add_study_options(parser)
     group = parser.add_argument_group("portfolio")
     group.add_argument("--top", type=int, metavar="K", help="symbols to hold (default: 50)")
     group.add_argument("--drop", type=int, metavar="N", help="the most to swap after one bar (default: 5)")
@@ -32,17 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Run the backtest that `args` describe, and write its report, signals and trades."""
     from kronos_rt.io.writers import save_table
     from kronos_rt.research import backtest
 
     check_outputs([args.output, args.signals, args.trades], [args.plot], [*args.files, args.benchmark])
-    bars, chosen = studies.read_files(args.files, args), options.given(args, "top", "drop", "hold", "cost")
+    bars = studies.read_files(args.files, args)
     index = studies.read_files([args.benchmark], args) if args.benchmark else None
-    result = backtest(options.load_runtime(args), bars, benchmark=index, **chosen, **studies.walk_options(args))
+    strategy = options.given(args, "top", "drop", "hold", "cost")
+    result = backtest(options.load_runtime(args), bars, benchmark=index, **strategy, **studies.study_options(args))
     if args.signals:
         result.save_signals(args.signals)
     if args.trades:
         save_table(result.trades(), args.trades)
     studies.write_report(result, args)
-    for name in filter(None, (args.signals, args.trades)):
-        say(f"wrote {name}")
+    say_written(args.signals, args.trades)

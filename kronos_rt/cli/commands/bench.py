@@ -17,14 +17,14 @@ from kronos_rt.cli import options
 from kronos_rt.cli.output import check_outputs, say
 from kronos_rt.errors import OptionError
 
-_RUNNING = ("backend", "precision", "threads")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `bench` to its parser."""
     parser.add_argument("cases", metavar="CASE", nargs="*", help="default: 400/24/10, or 400/1/10 for a stream")
     parser.add_argument(
         "--shape", choices=("demo", "mini", "small", "base", "large"), help="random weights of this size"
     )
+    # This default is only for the help. With no --model, the weights are random ones of the given shape.
     options.add_model_options(parser, default="--shape small")
     parser.set_defaults(model=None)
     group = parser.add_argument_group("timing")
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Time the cases that `args` name, and print, save, draw or compare the results."""
     from kronos_rt.benchmark import report, suite
     from kronos_rt.benchmark.case import Case
     from kronos_rt.data.checks import whole_number
@@ -49,23 +50,25 @@ def run(args: argparse.Namespace) -> None:
         raise OptionError(f"--output must end in .json, not {args.output}")
     if not 0 <= args.seconds < math.inf:
         raise OptionError(f"--seconds must be 0 or more, not {args.seconds}")
-    if args.interface == "compat" and options.given(args, *_RUNNING):
+    if args.interface == "compat" and options.given(args, "backend", "precision", "threads"):
         raise OptionError("the reference's interface has no --backend, --precision or --threads")
     check_outputs([args.output], [args.plot], [args.compare])
-    old = args.compare and suite.read(args.compare)
-    texts = args.cases or ["400/1/10" if args.interface == "stream" else "400/24/10"]
+    earlier = suite.read(args.compare) if args.compare else None
+    default_case = "400/1/10" if args.interface == "stream" else "400/24/10"
+    cases = [Case.parse(text, args.interface) for text in args.cases or [default_case]]
+    shape = None if args.model else args.shape or "small"
     results = suite.run(
-        [Case.parse(text, args.interface) for text in texts],
-        options.given(args, "model", "tokenizer", "revision", "device", "max_context", *_RUNNING),
-        None if args.model else args.shape or "small",
+        cases,
+        options.given(args, "model") | options.model_options(args),
+        shape,
         seconds=args.seconds,
         runs=whole_number("`runs`", args.runs, 1),
         reference=args.reference,
         say=say,
     )
     print(report.as_text(results))
-    if old:
-        print(f"\n{report.comparison(old, results)}")
+    if earlier:
+        print(f"\n{report.comparison(earlier, results)}")
     if args.output:
         suite.save(results, args.output)
     if args.plot:

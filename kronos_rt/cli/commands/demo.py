@@ -15,11 +15,14 @@ from kronos_rt.cli import options
 from kronos_rt.cli.forecasting import add_result_options, check_result_options, write_result
 from kronos_rt.cli.output import say
 
+_HORIZON = 12
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the options of `demo` to its parser."""
     options.add_model_options(parser, default="demo")
-    options.add_sampling_options(parser, horizon=12)
+    options.add_sampling_options(parser, horizon=_HORIZON)
+    parser.set_defaults(horizon=_HORIZON)
     add_result_options(parser)
 
 

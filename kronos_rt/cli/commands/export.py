@@ -10,7 +10,8 @@ examples:
 import argparse
 
 from kronos_rt.cli.options import given
-from kronos_rt.cli.output import say
+from kronos_rt.cli.output import flag, say_written
+from kronos_rt.errors import needs_extra
 
 _LIMITS = {
     "max_batch": "series in one call of a graph; more take several calls (default: 256; tensorrt: 8)",
@@ -22,6 +23,7 @@ _LIMITS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `export` to its parser."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "-m", "--model", required=True, help="kronos-mini, kronos-small, kronos-base, demo, a hub id or a folder"
@@ -35,12 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--overwrite", action="store_true", help="replace a bundle that is there")
     group = parser.add_argument_group("limits")
     for name, meaning in _LIMITS.items():
-        group.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help=meaning)
+        group.add_argument(flag(name), type=int, metavar="N", help=meaning)
 
 
 def run(args: argparse.Namespace) -> None:
-    from kronos_export import export
+    """Export the model that `args` name, and print the report of the bundle's check."""
+    # We ask for onnx first, because its extra also brings torch, so one install command is enough.
+    with needs_extra("tensorrt" if args.format == "tensorrt" else "onnx", "exporting"):
+        import onnx  # noqa: F401
+
+        from kronos_export import export
 
     options = given(args, "tokenizer", "revision", "format", "precision", "overwrite", *_LIMITS)
     print(export(args.model, args.output, **options), flush=True)
-    say(f"wrote {args.output}")
+    say_written(args.output)

@@ -14,20 +14,20 @@ examples:
 import argparse
 
 from kronos_rt.cli import options
+from kronos_rt.cli.output import flag, say
 from kronos_rt.errors import OptionError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `stream` to its parser."""
     start = parser.add_mutually_exclusive_group(required=True)
     start.add_argument("history", metavar="HISTORY", nargs="?", help="past bars of one symbol or many")
     start.add_argument("--restore", metavar="FILE", help="go on from a snapshot, with the settings that it holds")
     options.add_model_options(parser)
     group = options.add_sampling_options(parser, horizon=1)
-    parser.set_defaults(horizon=None)
     options.add_quantiles_option(group)
-    group.add_argument("--calendar", metavar="CODE", help="skip an exchange's holidays, such as XNYS or XSHG")
     group.add_argument("--calibration", metavar="FILE", help="correct the quantiles with what `evaluate` saved")
-    group.add_argument("--no-clean", dest="clean", action="store_false", help="keep bad ticks, halts and splits")
+    options.add_history_options(group)
     group = parser.add_argument_group("stream")
     group.add_argument("--paths", action="store_true", help="also give every sampled path")
     group.add_argument("--snapshot", metavar="FILE", help='save here on {"op": "save"}, and when the stream ends')
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from kronos_rt.cli.output import say
+    """Open or restore the stream that `args` describe, and answer standard input until it ends."""
     from kronos_rt.cli.serving import serve
     from kronos_rt.data.checks import whole_number
     from kronos_rt.io.readers.reading import read_table
@@ -51,17 +51,22 @@ def run(args: argparse.Namespace) -> None:
     whole_number("`refresh_after`", args.refresh_after, 1)
     if args.snapshot:
         check_target(args.snapshot)
-    chosen = options.sampling_options(args) | options.given(args, "calendar", "calibration")
+    settings = options.sampling_options(args) | options.given(args, "calendar", "calibration")
     if args.restore:
-        if ignored := [name for name, value in chosen.items() if value is not False] + ["no_clean"] * (not args.clean):
-            raise OptionError(f"--{ignored[0].replace('_', '-')} can't go with --restore: a snapshot has its settings")
+        # A switch such as --raw is False when it is not given.
+        conflicts = [flag(name) for name, value in settings.items() if value is not False]
+        if not args.clean:
+            conflicts.append("--no-clean")
+        if conflicts:
+            raise OptionError(f"{conflicts[0]} can't go with --restore: a snapshot has its settings")
         live = options.load_runtime(args).restore(args.restore)
     else:
         bars = read_table(args.history, options.read_options(args))
-        live = options.load_runtime(args).stream(bars, clean=args.clean, **chosen)
+        live = options.load_runtime(args).stream(bars, clean=args.clean, **settings)
     if live.symbols:
         first = live.forecast()
-        first.quantiles(args.quantiles)  # refuse bad ones now, not at each bar
+        # This refuses bad quantiles once, at the start, instead of at every bar.
+        first.quantiles(args.quantiles)
         for note in [*first.notes, *(f"left out {symbol}" for symbol in live.left_out)]:
             say(f"note: {note}")
     serve(live, args)

@@ -12,10 +12,12 @@ import argparse
 from dataclasses import fields
 
 from kronos_rt.cli import options
-from kronos_rt.cli.output import say
+from kronos_rt.cli.output import say, say_written
+from kronos_rt.errors import needs_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `train` to its parser."""
     parser.add_argument("files", nargs="+", metavar="FILE", help="bars of any symbols and bar sizes")
     parser.add_argument("-o", "--output", required=True, metavar="DIR", help="a new folder, or a killed run's")
 
@@ -51,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    """Train the model that `args` describe, and say how each stage went."""
     from kronos_rt.data.checks import whole_number
     from kronos_rt.io.readers.reading import to_series
     from kronos_rt.training.recipe import Recipe
@@ -58,11 +61,15 @@ def run(args: argparse.Namespace) -> None:
     recipe = Recipe(**options.given(args, *(field.name for field in fields(Recipe))))
     threads = None if args.threads is None else whole_number("`threads`", args.threads, 1, 1024)
     reading = options.read_options(args)
-    series = [one for name in args.files for one in to_series(options.source(name), reading)]
+    series = []
+    for name in args.files:
+        series += to_series(options.source(name), reading)
 
-    import torch  # only now, so that a slip in the options or the files is reported at once
+    # Importing torch is slow, so we do it only now, and a mistake in the options or the files is reported at once.
+    with needs_extra("torch", "training"):
+        import torch
 
-    from kronos_rt.training.run import train
+        from kronos_rt.training.run import train
 
     if threads:
         torch.set_num_threads(threads)
@@ -78,4 +85,4 @@ def run(args: argparse.Namespace) -> None:
         first, step = stage["validation"][0], stage["best_step"]
         outcome = f"{stage['best']:.4g} at step {step}, which is kept" if step else "no better, so it is unchanged"
         say(f"{name}: validation loss (coarse + fine) was {first['coarse'] + first['fine']:.4g}, then {outcome}")
-    say(f"wrote {args.output}")
+    say_written(args.output)

@@ -11,9 +11,11 @@ examples:
 import argparse
 
 from kronos_rt.cli import options
+from kronos_rt.errors import needs_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `verify` to its parser."""
     parser.add_argument("file", nargs="?", metavar="FILE", help="bars to check on (default: a random walk)")
     parser.add_argument(
         "--against", metavar="MODEL", help="a bundle's checkpoint (default: the one that it was exported from)"
@@ -23,11 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kronos_export import verify
+    """Check the model that `args` name, print the report, and return 0 if it passed or 1 if not."""
     from kronos_rt.io.readers.reading import read_table
 
+    with needs_extra("torch", "verifying"):
+        import torch  # noqa: F401
+
+        from kronos_export import verify
+
     bars = read_table(options.source(args.file), options.read_options(args)) if args.file else None
-    names = "tokenizer", "backend", "device", "precision", "max_context", "threads", "revision"
-    report = verify(args.model, against=args.against, bars=bars, **options.given(args, *names))
+    report = verify(args.model, against=args.against, bars=bars, **options.model_options(args))
     print(report)
     return 0 if report.passed else 1

@@ -4,7 +4,7 @@ import math
 import os
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ from kronos_rt.model.label import ModelLabel
 from kronos_rt.research.scoring import BANDS, EWMA, LAST_CLOSE, MODEL, RANDOM_WALK, REPORTED_BAND, WALKS, Scores
 
 _COLOURS = {MODEL: "#2b5fb4", LAST_CLOSE: "#666666", RANDOM_WALK: "#d95f02", EWMA: "#1b9e77"}
-_GUIDE_LINE = {"color": "black", "linewidth": 0.8, "linestyle": ":"}
+_GUIDE_LINE: dict[str, Any] = {"color": "black", "linewidth": 0.8, "linestyle": ":"}
 _MOST_POINTS = 3000
 _DECILES = 10
 _CHARACTERS_PER_INCH = 12
@@ -127,7 +127,7 @@ def _scatter(axes: Axes, predicted: np.ndarray, actual: np.ndarray) -> None:
         if high > low:
             margin = (high - low) / 20
             set_limits(low - margin, high + margin)
-    axes.axline((0, 0), slope=1, label="perfect", **_GUIDE_LINE)  # type: ignore[arg-type]
+    axes.axline((0, 0), slope=1, label="perfect", **_GUIDE_LINE)
 
 
 def _new_page(captions: Captions, width: float, height: float) -> Figure:

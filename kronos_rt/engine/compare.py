@@ -1,19 +1,32 @@
 """How far one engine's numbers are from another's.
 
-Rounding tips a draw now and then, and that path goes its own way, so both engines are made to follow the same tokens.
+Rounding sometimes changes a sampled token, and the rest of that path then differs. So both engines are made to follow
+the same tokens.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from kronos_kernels.api import CALENDAR_SIZES
-from kronos_rt.engine.core import Engine
-from kronos_rt.engine.job import Sampling, Window
+from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.model.config import BAR_WIDTH
 
 
+class Comparable(Protocol):
+    """The part of `Engine` that a comparison needs."""
+
+    def forecast(self, windows: Sequence[Window], uniforms: np.ndarray, sampling: Sampling, /) -> Rollout:
+        """Sample futures, as `Engine.forecast` does."""
+
+    def score(self, window: Window, tokens: np.ndarray, /) -> tuple[np.ndarray, np.ndarray, np.ndarray, Rollout]:
+        """Follow given tokens, as `Engine.score` does."""
+
+
 class Figures(NamedTuple):
+    """The measures of how closely an engine follows its oracle."""
+
     token_agreement: float  # share of the history's bars that both encode alike
     coarse_kl: float  # mean KL(oracle || engine), in nats
     fine_kl: float
@@ -21,33 +34,36 @@ class Figures(NamedTuple):
     forecast_error: float  # the largest, in standard deviations of the history
 
 
-# The least agreement, and the most of each error. The encoder is float32 in both. TF32 fails the first line.
+# For each precision, the least agreement and the most of each error. The agreement is the same for all, because the
+# encoder is always float32. The limits of float32 are tight enough to catch TF32.
 LIMITS = {
     "float32": Figures(0.98, 1e-7, 1e-7, 1e-3, 1e-3),
     "float16": Figures(0.98, 1e-4, 1e-4, 0.2, 0.1),
     "int16": Figures(0.98, 1e-4, 1e-4, 0.2, 0.1),
     "int8": Figures(0.98, 1e-3, 1e-3, 1.0, 0.25),
 }
-_TRIES = 3
+_MAX_NUDGES = 3
 
 
 class Comparison(NamedTuple):
+    """The figures that were measured, and the limits of their precision."""
+
     figures: Figures
     limits: Figures
 
     @property
     def failures(self) -> list[str]:
-        """A phrase for each figure outside its limit. NaN is outside."""
-        (agreement, *errors), (least, *most) = self
-        within = [agreement >= least, *(error <= limit for error, limit in zip(errors, most, strict=True))]
-        rows = zip(Figures._fields, self.figures, self.limits, within, strict=True)
-        return [
-            f"{name.replace('_', ' ')} is {value:.3g} (limit {limit:g})" for name, value, limit, ok in rows if not ok
-        ]
+        """A phrase for each figure that is outside its limit. NaN is outside every limit."""
+        phrases = []
+        for name, value, limit in zip(Figures._fields, self.figures, self.limits, strict=True):
+            within = value >= limit if name == "token_agreement" else value <= limit
+            if not within:
+                phrases.append(f"{name.replace('_', ' ')} is {value:.3g} (limit {limit:g})")
+        return phrases
 
 
 def random_window(lookback: int, horizon: int, seed: int = 0) -> Window:
-    """A random walk, for when there are no bars at hand."""
+    """Return a random walk of `lookback` bars from `seed`, with random calendar fields for `horizon` more."""
     rng = np.random.default_rng(seed)
     walk = rng.standard_normal((lookback, 1)).cumsum(0) * 2 / np.sqrt(lookback)
     bars = np.clip(walk - walk.mean() + rng.normal(0, 0.3, (lookback, BAR_WIDTH)), -5, 5)
@@ -55,30 +71,65 @@ def random_window(lookback: int, horizon: int, seed: int = 0) -> Window:
     return Window(bars.astype(np.float32), stamps.astype(np.int32))
 
 
+class _Scores(NamedTuple):
+    """The result of `Engine.score`."""
+
+    history_tokens: np.ndarray
+    coarse_logits: np.ndarray
+    fine_logits: np.ndarray
+    rollout: Rollout
+
+
 def compare(
-    engine: Engine, oracle: Engine, window: Window, *, horizon: int, paths: int = 4, precision: str = "float32"
+    engine: Comparable, oracle: Comparable, window: Window, *, horizon: int, paths: int = 4, precision: str = "float32"
 ) -> Comparison:
-    """Score, on both engines, `paths` futures of `window` that the oracle samples."""
+    """Score, on both engines, futures that the oracle samples.
+
+    Args:
+        engine: the engine to check.
+        oracle: the engine that is taken to be right.
+        window: the history.
+        horizon: the length of each future.
+        paths: the number of futures.
+        precision: that of `engine`, which chooses the limits.
+
+    Returns:
+        The figures and their limits.
+    """
     rng = np.random.default_rng(0)
     tokens = oracle.forecast([window], rng.random((1, paths, horizon, 2), np.float32), Sampling()).tokens[0]
-    ours, theirs = engine.score(window, tokens), oracle.score(window, tokens)
-    same = (ours[0] == theirs[0]).all(axis=1)
-    agreement, bars = float(same.mean()), window.bars.copy()
-    for _ in range(_TRIES):
-        if same.all() or not same.any():
+
+    def score_both(window: Window) -> tuple[_Scores, _Scores, np.ndarray]:
+        ours, theirs = _Scores(*engine.score(window, tokens)), _Scores(*oracle.score(window, tokens))
+        return ours, theirs, (ours.history_tokens == theirs.history_tokens).all(axis=1)
+
+    ours, theirs, same_token = score_both(window)
+    agreement, bars = float(same_token.mean()), window.bars.copy()
+    for _ in range(_MAX_NUDGES):
+        if same_token.all() or not same_token.any():
             break
-        # A latent within rounding of zero gives either bit, and another token means other logits. Move such a bar.
-        bars[~same] += rng.normal(0, 0.01, bars[~same].shape)
-        ours, theirs = (each.score(Window(bars, window.stamps), tokens) for each in (engine, oracle))
-        same = (ours[0] == theirs[0]).all(axis=1)
-    heads = list(zip(ours[1:3], theirs[1:3], strict=True))
-    coarse_kl, fine_kl = (_mean_kl(*head) for head in heads)
-    logit_error = float(np.max([np.abs(mine - wanted).max() for mine, wanted in heads]))
-    forecast_error = float(np.abs(ours[3].bars - theirs[3].bars).max())
-    return Comparison(Figures(agreement, coarse_kl, fine_kl, logit_error, forecast_error), LIMITS[precision])
+        # A latent within rounding of zero can give either bit, and a different token gives different logits. That is
+        # no fault of the engine, so move those bars a little and score again.
+        bars[~same_token] += rng.normal(0, 0.01, bars[~same_token].shape)
+        ours, theirs, same_token = score_both(Window(bars, window.stamps))
+    coarse_error = np.abs(ours.coarse_logits - theirs.coarse_logits).max()
+    fine_error = np.abs(ours.fine_logits - theirs.fine_logits).max()
+    figures = Figures(
+        token_agreement=agreement,
+        coarse_kl=_mean_kl(ours.coarse_logits, theirs.coarse_logits),
+        fine_kl=_mean_kl(ours.fine_logits, theirs.fine_logits),
+        logit_error=float(np.maximum(coarse_error, fine_error)),
+        forecast_error=float(np.abs(ours.rollout.bars - theirs.rollout.bars).max()),
+    )
+    return Comparison(figures, LIMITS[precision])
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    logits = logits.astype(np.float64)
+    return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
 
 def _mean_kl(logits: np.ndarray, wanted: np.ndarray) -> float:
-    with np.errstate(all="ignore"):  # a broken engine gives NaN, which the limits catch
-        log_q, log_p = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in np.array([logits, wanted], np.float64))
+    with np.errstate(all="ignore"):  # A broken engine gives NaN, which the limits catch.
+        log_q, log_p = _log_softmax(logits), _log_softmax(wanted)
         return float(np.abs((np.exp(log_p) * (log_p - log_q)).sum(-1).mean()))

@@ -1,38 +1,62 @@
 """The one forward pass: Kronos in the fused operations of any kernel set."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from kronos_kernels.api import Array, Kernels, Span
+from kronos_kernels.api import Array, Operations, Span
 from kronos_rt.engine.stages import Model, Stack, State
-from kronos_rt.engine.weights import BlockWeights, fingerprint, fold
+from kronos_rt.engine.weights import BlockWeights, fingerprint, pack_weights
 from kronos_rt.model.checkpoint import Checkpoint
 
+KernelSet = TypeVar("KernelSet", bound=Operations)
 
-class Forward:
-    """`Stages` on our own kernels."""
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self.memory = self.kernels = kernels
-        with ThreadPoolExecutor(1) as beside:
-            digest = beside.submit(fingerprint, checkpoint)
-            self.weights = fold(checkpoint, kernels)
-        configs = checkpoint.predictor_config, checkpoint.tokenizer_config
-        self.model = Model(checkpoint.name, *configs, checkpoint.context, checkpoint.is_demo, digest.result())
-        # The stored frequencies, since another library's pow() differs in the last bit.
-        tensors, key, no_blocks = checkpoint.tokenizer, "{}.0.self_attn.rotary.inv_freq", np.ones(1, np.float32)
+def _frequencies(tensors: Mapping[str, np.ndarray], stack_name: str) -> np.ndarray:
+    """A stack's rotary frequencies. The stored ones are used, since another library's pow() differs in the last bit."""
+    stored = tensors.get(f"{stack_name}.0.self_attn.rotary.inv_freq")
+    if stored is None:  # The stack has no blocks, so nothing is rotated.
+        return np.ones(1, np.float32)
+    return stored.copy()
+
+
+class Forward(Generic[KernelSet]):
+    """`Stages` on our own kernels. That interface documents the arguments and results of the four stages.
+
+    Args:
+        checkpoint: the model. Its weights are copied.
+        kernels: the kernel set. An engine needs full `Kernels`, and `Operations` alone are enough to trace the stages.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, kernels: KernelSet) -> None:
+        self.kernels: KernelSet = kernels
+        self.memory: KernelSet = kernels
+        with ThreadPoolExecutor(1) as executor:  # Hashing releases the GIL, so it runs while the weights are packed.
+            digest = executor.submit(fingerprint, checkpoint)
+            self.weights = pack_weights(checkpoint, kernels)
+        self.model = Model(
+            name=checkpoint.name,
+            predictor=checkpoint.predictor_config,
+            tokenizer=checkpoint.tokenizer_config,
+            context=checkpoint.context,
+            is_demo=checkpoint.is_demo,
+            fingerprint=digest.result(),
+        )
         self._frequencies = {
-            "encoder": tensors.get(key.format("encoder"), no_blocks).copy(),
-            "predictor": checkpoint.predictor[key.format("transformer")].copy(),
-            "decoder": tensors.get(key.format("decoder"), no_blocks).copy(),
+            "encoder": _frequencies(checkpoint.tokenizer, "encoder"),
+            "predictor": _frequencies(checkpoint.predictor, "transformer"),
+            "decoder": _frequencies(checkpoint.tokenizer, "decoder"),
         }
 
     def rotary(self, stack: Stack, positions: int) -> Array:
+        """Return the cosines and sines of the first `positions` of `stack`, as [positions, 2, head size / 2]."""
         angles = np.outer(np.arange(positions, dtype=np.float32), self._frequencies[stack]).astype(np.float64)
         return self.kernels.constant(np.stack([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32))
 
     def state(self, stack: Stack, slots: int, paths: int, capacity: int, after: int = 0) -> State:
+        """Return empty caches, of which the encoder's are always float32. See `Stages.state`."""
         caches = [
             self.kernels.cache(slots, paths, heads, capacity, size, exact=stack == "encoder", is_suffix=after > 0)
             for heads, size in self.model.caches(stack)
@@ -49,17 +73,22 @@ class Forward:
         return x
 
     def encode(self, bars: Array, state: State, span: Span) -> Array:
+        """Return the tokens of `bars`."""
         k, w = self.kernels, self.weights
         x = self._blocks(k.linear(bars, w.bars_in), w.encoder, state, span)
         return k.binarise(x, w.bits_out, self.model.tokenizer.s1_bits)
 
     def predict(self, tokens: Array, stamps: Array, last: Array | None, state: State, span: Span) -> Array:
+        """Cache `tokens` in every block and in the fine head, and return the hidden state at `last`."""
         k, w = self.kernels, self.weights
         x = self._blocks(k.embed(tokens, stamps, w.embedding), w.predictor, state, span)
         state.suffix[-1] = k.kv(x, w.fine.kv, state.suffix[-1], span)
-        return k.norm(x if last is None else k.take(x, None, last, x.shape[1], 1), w.final_gain)
+        if last is not None:
+            x = k.take(x, None, last, x.shape[1], 1)
+        return k.norm(x, w.final_gain)
 
     def draw(self, hidden: Array, uniforms: Array, settings: Array, state: State, span: Span) -> tuple[Array, ...]:
+        """Return the next tokens, the coarse logits and the fine logits. The coarse subtoken is drawn first."""
         k, w = self.kernels, self.weights
         assert state.prefix is not None
         coarse_logits = k.linear(hidden, w.coarse_logits)
@@ -69,6 +98,7 @@ class Forward:
         return k.sample(fine_logits, uniforms, settings, coarse), coarse_logits, fine_logits
 
     def decode(self, tokens: Array, state: State, span: Span) -> Array:
+        """Return the bars of `tokens`."""
         k, w = self.kernels, self.weights
         x = k.unbinarise(tokens, w.bits_in, self.model.tokenizer.s1_bits)
         return k.linear(self._blocks(x, w.decoder, state, span), w.bars_out)

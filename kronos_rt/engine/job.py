@@ -1,4 +1,4 @@
-"""What the engine is asked, and what it answers. Plain NumPy: no frames, prices or clocks."""
+"""The engine's inputs and results. They are plain NumPy arrays, with no frames, prices or time zones."""
 
 import hashlib
 from dataclasses import dataclass
@@ -24,8 +24,8 @@ class Sampling:
     top_p: float = 1.0
 
     def settings(self) -> np.ndarray:
-        """The three numbers as the kernels read them."""
-        if self.temperature == 0:
+        """Return float32 [temperature, top-k, top-p] as the kernels read them, with at most one filter on."""
+        if self.temperature == 0:  # Greedy sampling is a top-k of 1.
             return np.array([1, 1, 1], np.float32)
         return np.array([self.temperature, self.top_k, 1 if self.top_k else self.top_p], np.float32)
 
@@ -38,8 +38,11 @@ class Rollout(NamedTuple):
     history: list[np.ndarray]  # for each series, float32 [n, 6]: its last n >= 1 bars as the tokenizer rebuilds them
 
 
-class _Key(ISeedSequence):
-    """Philox(key=...) gives the same numbers, but first asks the system for entropy that it then throws away."""
+class _PhiloxKey(ISeedSequence):
+    """A seed sequence that gives Philox a fixed key.
+
+    Philox(key=...) gives the same numbers, but is slower: it first asks the system for entropy that it throws away.
+    """
 
     def __init__(self, key: bytes) -> None:
         self._key = key
@@ -49,18 +52,28 @@ class _Key(ISeedSequence):
 
 
 def draw_uniforms(seed: int, series: str | int, instant: int, paths: int, horizon: int) -> np.ndarray:
-    """One series' random numbers in [0, 1), float32 [paths, horizon, 2].
+    """Return the random numbers with which one series' paths are sampled.
 
-    `series` is its symbol, or its position if it has none; `instant` is its last bar's, in nanoseconds.
     A number depends on its path, step and subtoken, and not on how many paths or steps are asked for.
+
+    Args:
+        seed: the forecast's seed.
+        series: the series' symbol, or its position among the series if it has none.
+        instant: the time of its last bar, in nanoseconds.
+        paths: the number of paths.
+        horizon: the length of each path.
+
+    Returns:
+        Uniform numbers in [0, 1), float32 [paths, horizon, 2], for the coarse and the fine subtoken.
     """
     name = f"symbol {series}" if isinstance(series, str) else f"position {series}"
     key = hashlib.blake2b(f"{int(seed)} {int(instant)} {name}".encode(), digest_size=16).digest()
-    philox = np.random.Philox(_Key(key))  # type: ignore[arg-type]
-    blocks = (paths + 1) // 2  # the counter gives four numbers a tick
+    philox = np.random.Philox(_PhiloxKey(key))  # type: ignore[arg-type]
+    blocks = (paths + 1) // 2  # Each value of the counter gives four numbers, which serve two paths.
     raw = np.empty((horizon, 4 * blocks), np.uint64)
     for step in range(horizon):
         raw[step] = philox.random_raw(4 * blocks)
-        philox.advance(2**64 - blocks)  # each step starts at its own multiple of 2**64
+        philox.advance(2**64 - blocks)  # Each step starts at its own multiple of 2**64.
+    # A float32 holds 24 bits exactly, so no number rounds up to 1.
     top_bits = raw[:, : 2 * paths].reshape(horizon, paths, 2).transpose(1, 0, 2) >> np.uint64(40)
     return top_bits.astype(np.float32, order="C") * np.float32(2**-24)

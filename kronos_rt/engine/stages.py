@@ -1,4 +1,4 @@
-"""The seam between the rollout and a backend: four functions on arrays and caches."""
+"""The interface between the rollout and a backend: four functions on arrays and caches."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -27,46 +27,85 @@ class Model:
         return ModelLabel(self.name, self.is_demo)
 
     def caches(self, stack: Stack) -> list[tuple[int, int]]:
-        """(heads, head size) of each of a stack's caches. The predictor's last one is the fine head's."""
+        """Return (heads, head size) for each cache of `stack`. The predictor's last cache is the fine head's."""
         if stack == "predictor":
             config = self.predictor
             heads = [config.n_heads] * config.n_layers + [FINE_HEADS]
             return [(count, config.d_model // count) for count in heads]
-        codec = self.tokenizer
-        layers = codec.n_enc_layers if stack == "encoder" else codec.n_dec_layers
-        return [(codec.n_heads, codec.d_model // codec.n_heads)] * (layers - 1)
+        tokenizer = self.tokenizer
+        layers = tokenizer.n_enc_layers if stack == "encoder" else tokenizer.n_dec_layers
+        blocks = layers - 1  # A tokenizer's stack has one block fewer than its configuration says.
+        return [(tokenizer.n_heads, tokenizer.d_model // tokenizer.n_heads)] * blocks
 
 
 class State(NamedTuple):
-    """A stack's caches. A stage replaces each entry of `own` with the cache that it wrote."""
+    """A stack's caches.
+
+    Attributes:
+        rotary: the cosines and sines of its positions.
+        suffix: the caches that a stage writes. The stage replaces each entry with the cache that it wrote.
+        prefix: the history's caches if `suffix` holds paths, or None if `suffix` holds the history itself.
+    """
 
     rotary: Array
     suffix: list[Cache]
-    prefix: list[Cache] | None = None  # None where `own` is the history's
+    prefix: list[Cache] | None = None
 
 
 class Stages(Protocol):
-    """Shapes are those of `kronos_kernels.api`. Stages are called inside a pass that `memory` is recording."""
+    """A model on a backend, as four stages.
+
+    Stages are called inside a pass that `memory` is recording. Each takes the `state` of its stack, and the `span`
+    that says where its positions lie. Shapes, and the rule on views, are those of `kronos_kernels.api`.
+    """
 
     model: Model
 
     @property
-    def memory(self) -> Memory: ...
+    def memory(self) -> Memory:
+        """The device on which the stages' arrays lie."""
 
     def state(self, stack: Stack, slots: int, paths: int, capacity: int, after: int = 0) -> State:
-        """Empty caches for `capacity` positions that follow a prefix of at most `after`."""
+        """Return empty caches.
+
+        Args:
+            stack: whose caches they are.
+            slots: the number of series.
+            paths: the number of paths of each series.
+            capacity: the number of positions.
+            after: the length of the longest prefix that they follow, or 0 for a history's caches.
+        """
 
     def encode(self, bars: Array, state: State, span: Span) -> Array:
-        """Bars [S, 1, T, 6] to tokens [S, 1, T, 2]."""
+        """Return the tokens [S, 1, T, 2] of `bars` [S, 1, T, 6]."""
 
     def predict(self, tokens: Array, stamps: Array, last: Array | None, state: State, span: Span) -> Array:
-        """Cache tokens [S, N, T, 2], and return the hidden state [S, N, 1, width] at new position last[s].
+        """Run the predictor over new tokens, and cache them.
 
-        `last` is None where T is 1.
+        Args:
+            tokens: [S, N, T, 2].
+            stamps: their calendar fields, [S, T, 5].
+            last: for each series, the new position whose hidden state is wanted. It is None where T is 1.
+            state: the predictor's caches.
+            span: where the positions lie.
+
+        Returns:
+            The hidden state [S, N, 1, width] at `last`.
         """
 
     def draw(self, hidden: Array, uniforms: Array, settings: Array, state: State, span: Span) -> tuple[Array, ...]:
-        """The next tokens [S, N, 1, 2], and the coarse and fine logits. span.start counts the tokens drawn before."""
+        """Sample the next token of each path.
+
+        Args:
+            hidden: the result of `predict`.
+            uniforms: the random numbers, [S, N, 2].
+            settings: the result of `Sampling.settings`.
+            state: the predictor's caches.
+            span: its `start` counts the tokens drawn before.
+
+        Returns:
+            The tokens [S, N, 1, 2], the coarse logits and the fine logits.
+        """
 
     def decode(self, tokens: Array, state: State, span: Span) -> Array:
-        """Tokens [S, N, T, 2] to bars [S, N, T, 6]."""
+        """Return the bars [S, N, T, 6] of `tokens` [S, N, T, 2]."""

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kronos_kernels.api import Array, Embedding, Kernels, Matrix
+from kronos_kernels.api import Array, Embedding, Matrix, Operations
 from kronos_rt.model.checkpoint import Checkpoint
-from kronos_rt.model.config import FINE_HEADS
+from kronos_rt.model.config import FINE_HEADS, PredictorConfig
 
 
 class BlockWeights(NamedTuple):
+    """One transformer block."""
+
     qkv: Matrix  # with the norm's gain, and 1 / sqrt(head size) in the queries
     out: Matrix
     gate_up: Matrix  # with the norm's gain
@@ -20,6 +22,8 @@ class BlockWeights(NamedTuple):
 
 
 class FineHead(NamedTuple):
+    """The layers that give the fine subtoken's logits once the coarse one is drawn."""
+
     queries: Array  # [coarse vocabulary, width]
     kv: Matrix  # with the final norm's gain
     out: Matrix
@@ -27,6 +31,8 @@ class FineHead(NamedTuple):
 
 
 class Weights(NamedTuple):
+    """All of a model's weights, in the order in which a forecast uses them."""
+
     bars_in: Matrix
     encoder: list[BlockWeights]
     bits_out: Matrix
@@ -41,11 +47,25 @@ class Weights(NamedTuple):
 
 
 class WeightPacker:
-    def __init__(self, kernels: Kernels, tensors: Mapping[str, np.ndarray], exact: bool = False) -> None:
+    """Folds named tensors together, and packs them for a kernel set.
+
+    Args:
+        kernels: the kernel set.
+        tensors: the predictor's or the tokenizer's tensors.
+        exact: whether the matrices stay float32 whatever the kernel set's precision.
+    """
+
+    def __init__(self, kernels: Operations, tensors: Mapping[str, np.ndarray], exact: bool = False) -> None:
         self.kernels, self.tensors, self.exact = kernels, tensors, exact
 
     def matrix(self, scales: dict[str, float] | str, norm: str | None = None, gated: bool = False) -> Matrix:
-        """The named layers as one matrix, each times its scale, after the gain of `norm`."""
+        """Return one or several linear layers as one matrix.
+
+        Args:
+            scales: a layer's name, or the names of layers to stack, each with the factor to multiply it by.
+            norm: the name of the norm before them, whose gain is folded into the matrix.
+            gated: whether the layers are the gate and the up projection of SwiGLU.
+        """
         scales = {scales: 1.0} if isinstance(scales, str) else scales
 
         def stacked(kind: str) -> np.ndarray:
@@ -55,28 +75,31 @@ class WeightPacker:
         weight = stacked("weight")
         if norm:
             weight *= self.tensors[f"{norm}.weight"]
-        bias = stacked("bias") if f"{next(iter(scales))}.bias" in self.tensors else None
+        first_layer = next(iter(scales))
+        bias = stacked("bias") if f"{first_layer}.bias" in self.tensors else None
         return self.kernels.matrix(weight, bias, gated=gated, exact=self.exact)
 
     def blocks(self, stack: str, count: int, head_size: int) -> list[BlockWeights]:
+        """Return the first `count` blocks under the name `stack`, whose heads have `head_size`."""
         return [self._block(f"{stack}.{index}", head_size) for index in range(count)]
 
     def _block(self, name: str, head_size: int) -> BlockWeights:
         q, k, v, out = (f"{name}.self_attn.{part}_proj" for part in ("q", "k", "v", "out"))
         return BlockWeights(
-            self.matrix({q: head_size**-0.5, k: 1, v: 1}, f"{name}.norm1"),
-            self.matrix(out),
-            self.matrix({f"{name}.ffn.w1": 1, f"{name}.ffn.w3": 1}, f"{name}.norm2", gated=True),
-            self.matrix(f"{name}.ffn.w2"),
+            qkv=self.matrix({q: head_size**-0.5, k: 1, v: 1}, f"{name}.norm1"),
+            out=self.matrix(out),
+            gate_up=self.matrix({f"{name}.ffn.w1": 1, f"{name}.ffn.w3": 1}, f"{name}.norm2", gated=True),
+            down=self.matrix(f"{name}.ffn.w2"),
         )
 
     def table(self, embedding: str, weight: np.ndarray, bias: np.ndarray | float, scale: float) -> Array:
-        """A linear layer applied to every row of an embedding."""
+        """Return the look-up table (rows @ weight.T) * scale + bias, for the rows of the named `embedding`."""
         rows = self.tensors[f"{embedding}.weight"].astype(np.float64) @ weight.T.astype(np.float64)
         return self.kernels.constant((rows * scale + bias).astype(np.float32))
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
+    """Return the SHA-256 of the names, shapes and values of all tensors of `checkpoint`, in hexadecimal."""
     digest = hashlib.sha256()
     for tensors in (checkpoint.predictor, checkpoint.tokenizer):
         for name in sorted(tensors):
@@ -85,38 +108,47 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()
 
 
-def fold(checkpoint: Checkpoint, kernels: Kernels) -> Weights:
-    model, codec, tensors = checkpoint.predictor_config, checkpoint.tokenizer_config, checkpoint.predictor
-    predictor, decoder = WeightPacker(kernels, tensors), WeightPacker(kernels, checkpoint.tokenizer)
-    encoder = WeightPacker(kernels, checkpoint.tokenizer, exact=True)  # rounding here flips bits of the tokens
-    codec_head = codec.d_model // codec.n_heads
-
+def _embedding(packer: WeightPacker, config: PredictorConfig) -> Embedding:
+    """The layer that fuses the two subtokens' embeddings is linear, so each half of it folds into one table."""
+    tensors, scale = packer.tensors, math.sqrt(config.d_model)
     fuse_coarse, fuse_fine = np.split(tensors["embedding.fusion_proj.weight"], 2, axis=1)
-    scale = math.sqrt(model.d_model)
-    embedding = Embedding(
-        predictor.table("embedding.emb_s1", fuse_coarse, tensors["embedding.fusion_proj.bias"], scale),
-        predictor.table("embedding.emb_s2", fuse_fine, 0, scale),
-        kernels.constant(np.concatenate([tensors[name] for name in model.calendar_names()])),
+    return Embedding(
+        coarse=packer.table("embedding.emb_s1", fuse_coarse, tensors["embedding.fusion_proj.bias"], scale),
+        fine=packer.table("embedding.emb_s2", fuse_fine, 0, scale),
+        calendar=packer.kernels.constant(np.concatenate([tensors[name] for name in config.calendar_names()])),
     )
+
+
+def _fine_head(packer: WeightPacker, config: PredictorConfig) -> FineHead:
+    """The fine head's query depends only on the coarse subtoken, so it folds into a table."""
+    tensors, scale = packer.tensors, (config.d_model // FINE_HEADS) ** -0.5
     q, k, v, out = (f"dep_layer.cross_attn.{part}_proj" for part in ("q", "k", "v", "out"))
-    scale = (model.d_model // FINE_HEADS) ** -0.5
-    fine = FineHead(
-        predictor.table("embedding.emb_s1", tensors[f"{q}.weight"], tensors[f"{q}.bias"] * scale, scale),
-        predictor.matrix({k: 1, v: 1}, "norm"),
-        predictor.matrix(out),
-        predictor.matrix("head.proj_s2", "dep_layer.norm"),
+    return FineHead(
+        queries=packer.table("embedding.emb_s1", tensors[f"{q}.weight"], tensors[f"{q}.bias"] * scale, scale),
+        kv=packer.matrix({k: 1, v: 1}, "norm"),
+        out=packer.matrix(out),
+        logits=packer.matrix("head.proj_s2", "dep_layer.norm"),
     )
-    bits_in = checkpoint.tokenizer["post_quant_embed.weight"] * np.float32(codec.bits**-0.5)
+
+
+def pack_weights(checkpoint: Checkpoint, kernels: Operations) -> Weights:
+    """Return the weights of `checkpoint`, folded and packed for `kernels`. A full device raises MemoryError."""
+    config, tokenizer = checkpoint.predictor_config, checkpoint.tokenizer_config
+    predictor = WeightPacker(kernels, checkpoint.predictor)
+    encoder = WeightPacker(kernels, checkpoint.tokenizer, exact=True)  # Rounding here would flip bits of the tokens.
+    decoder = WeightPacker(kernels, checkpoint.tokenizer)
+    tokenizer_head_size = tokenizer.d_model // tokenizer.n_heads
+    bits_in = checkpoint.tokenizer["post_quant_embed.weight"] * np.float32(tokenizer.bits**-0.5)
     return Weights(
-        encoder.matrix("embed"),
-        encoder.blocks("encoder", codec.n_enc_layers - 1, codec_head),
-        encoder.matrix("quant_embed"),
-        embedding,
-        predictor.blocks("transformer", model.n_layers, model.d_model // model.n_heads),
-        kernels.constant(tensors["norm.weight"]),
-        predictor.matrix("head.proj_s1"),
-        fine,
-        kernels.matrix(bits_in, checkpoint.tokenizer["post_quant_embed.bias"]),
-        decoder.blocks("decoder", codec.n_dec_layers - 1, codec_head),
-        decoder.matrix("head"),
+        bars_in=encoder.matrix("embed"),
+        encoder=encoder.blocks("encoder", tokenizer.n_enc_layers - 1, tokenizer_head_size),
+        bits_out=encoder.matrix("quant_embed"),
+        embedding=_embedding(predictor, config),
+        predictor=predictor.blocks("transformer", config.n_layers, config.d_model // config.n_heads),
+        final_gain=kernels.constant(checkpoint.predictor["norm.weight"]),
+        coarse_logits=predictor.matrix("head.proj_s1"),
+        fine=_fine_head(predictor, config),
+        bits_in=kernels.matrix(bits_in, checkpoint.tokenizer["post_quant_embed.bias"]),
+        decoder=decoder.blocks("decoder", tokenizer.n_dec_layers - 1, tokenizer_head_size),
+        bars_out=decoder.matrix("head"),
     )

@@ -1,4 +1,4 @@
-"""A runtime is a good guest in someone else's process."""
+"""An engine works among a host program's threads, forks and settings, and disturbs none of them."""
 
 import gc
 import multiprocessing

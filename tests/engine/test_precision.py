@@ -38,8 +38,6 @@ def test_the_trained_model_keeps_its_distribution_and_its_tokens(precision):
     result = compare(engine, exact, window(300, 8), horizon=8, precision=precision)
     assert not result.failures and result.figures.token_agreement == 1 and result.figures.logit_error > 0
     windows, numbers = [window(40, 3), window(37, 3, 1)], uniforms(2, 7, 3)
-    together, alone = (
-        engine.forecast(windows, numbers, Sampling()),
-        engine.forecast(windows[1:], numbers[1:], Sampling()),
-    )
+    together = engine.forecast(windows, numbers, Sampling())
+    alone = engine.forecast(windows[1:], numbers[1:], Sampling())
     np.testing.assert_array_equal(together.bars[1], alone.bars[0])

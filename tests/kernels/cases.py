@@ -47,36 +47,34 @@ def attention(k, rng, heads, size, lengths, paths, counts, fine=False):
     suffix = k.cache(series + 1, paths + 1, heads, max(sum(counts), 1), size, is_suffix=True)
     slots, zero, prefix_length = ints(k, np.arange(series, 0, -1)), ints(k, [0] * series), ints(k, lengths)
     past = k.constant(normal(rng, series, 1, history, width))
-    news = [k.constant(normal(rng, series, paths, count, width)) for count in counts]
+    new_inputs = [k.constant(normal(rng, series, paths, count, width)) for count in counts]
     starts = [ints(k, [start] * series) for start in np.cumsum([0, *counts])]
-    table, ids = (
-        k.constant(normal(rng, 40, width, scale=size**-0.5)),
-        ints(k, rng.integers(0, 40, (series, paths, 1, 1))),
-    )
+    table = k.constant(normal(rng, 40, width, scale=size**-0.5))
+    ids = ints(k, rng.integers(0, 40, (series, paths, 1, 1)))
 
     def self_attention():
         span = Span(slots, zero, zero)
         q, written = k.qkv(past, weights, rotary, prefix, span)
-        results, mine = [q, k.attention(q, written, None, span)], suffix
-        for x, start in zip(news, starts, strict=False):
+        results, path_cache = [q, k.attention(q, written, None, span)], suffix
+        for x, start in zip(new_inputs, starts, strict=False):
             span = Span(slots, prefix_length, start)
-            q, mine = k.qkv(x, weights, rotary, mine, span)
-            results += [q, k.attention(q, mine, written, span)]
+            q, path_cache = k.qkv(x, weights, rotary, path_cache, span)
+            results += [q, k.attention(q, path_cache, written, span)]
         return results
 
     def fine_attention():
-        written, mine = k.kv(past, weights, prefix, Span(slots, zero, zero)), suffix
-        results = [k.fine_attention(table, ids, mine, written, Span(slots, prefix_length, zero))]
-        for x, start, end in zip(news, starts, starts[1:], strict=False):
-            mine = k.kv(x, weights, mine, Span(slots, prefix_length, start))
-            results.append(k.fine_attention(table, ids, mine, written, Span(slots, prefix_length, end)))
+        written, path_cache = k.kv(past, weights, prefix, Span(slots, zero, zero)), suffix
+        results = [k.fine_attention(table, ids, path_cache, written, Span(slots, prefix_length, zero))]
+        for x, start, end in zip(new_inputs, starts, starts[1:], strict=False):
+            path_cache = k.kv(x, weights, path_cache, Span(slots, prefix_length, start))
+            results.append(k.fine_attention(table, ids, path_cache, written, Span(slots, prefix_length, end)))
         return results
 
     return fine_attention if fine else self_attention
 
 
 def continued_history(k, rng, starts, count, heads=2, size=12):
-    """As in a stream: each series' history goes on from its own place."""
+    """As in a stream: each series' history goes on from its own position."""
     series, width, history = len(starts), heads * size, max(starts) + count
     weights, rotary = matrix(k, rng, 3 * width, width), k.constant(normal(rng, history, 2, size // 2, scale=0.5))
     cache = k.cache(series, 1, heads, history, size)
@@ -124,8 +122,8 @@ def sample(k, rng, settings, vocabulary=1024, rows=(2, 7), ties=False, numbers=N
     return run
 
 
-def buffer(k, rng, tape_paths, paths, count, width, dtype):
-    source = k.constant(normal(rng, 4, tape_paths, 9, width, scale=100).astype(dtype))
+def take_and_put(k, rng, source_paths, paths, count, width, dtype):
+    source = k.constant(normal(rng, 4, source_paths, 9, width, scale=100).astype(dtype))
     target = k.zeros((4, paths + 1, 11, width), dtype)
     slots, first, later = ints(k, [3, 1]), ints(k, [9 - count, 0]), ints(k, [1, 11 - count])
     ends = ints(k, [0, count - 1])
@@ -176,8 +174,8 @@ CASES = {
     "sample-top-p": partial(sample, settings=[0.6, 0, 0.9]),
     "sample-top-p-tiny": partial(sample, settings=[1, 0, 1e-6], vocabulary=64),
     "sample-extreme-numbers": partial(sample, settings=[1, 7, 1], numbers=EXTREMES),
-    "tape-tokens": partial(buffer, tape_paths=5, paths=3, count=4, width=2, dtype=np.int32),
-    "tape-broadcast": partial(buffer, tape_paths=1, paths=3, count=1, width=52, dtype=np.float32),
+    "tape-tokens": partial(take_and_put, source_paths=5, paths=3, count=4, width=2, dtype=np.int32),
+    "tape-broadcast": partial(take_and_put, source_paths=1, paths=3, count=1, width=52, dtype=np.float32),
 }
 
 # Kronos-small's shapes at lookback 400 and 10 paths.
@@ -205,6 +203,7 @@ def recorded(kernels, case):
     def body():
         results[:] = run()
 
+    # The default argument keeps the case's input arrays alive, since a recording may hold only their addresses.
     def again(_alive=run):
         replay()
         return results

@@ -1,4 +1,4 @@
-"""The operations in plain PyTorch, on any device: the other kernel sets' oracle, and what export traces."""
+"""The operations in plain PyTorch, on any device. The other kernel sets are checked against these."""
 
 from kronos_kernels.reference.memory import TorchMemory
 from kronos_kernels.reference.operations import ReferenceKernels

@@ -17,18 +17,21 @@ _PRODUCTS = {functional.linear, functional.scaled_dot_product_attention, torch.m
 
 
 def positions(first: Tensor, count: int) -> Tensor:
-    """[S, count]: first[s], first[s] + 1, ..."""
+    """Return `count` consecutive positions from each entry of `first`, as [S, count]."""
     return first[:, None] + torch.arange(count, device=first.device)
 
 
 def rounds_products(device: torch.device) -> bool:
-    """Whether the host has let PyTorch multiply float32 as TF32 or bfloat16. That setting is global, and not ours."""
+    """Return whether the host program lets PyTorch multiply float32 as TF32 or bfloat16 on `device`.
+
+    That setting is global and belongs to the host program, so we work around it rather than change it.
+    """
     library = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return device.type in ("cuda", "cpu") and library.matmul.fp32_precision not in ("none", "ieee")  # type: ignore
 
 
 class _DoubleProducts(TorchFunctionMode):
-    """In this thread alone, products are taken in float64, which no setting rounds."""
+    """Takes matrix products in float64, which no setting rounds. It affects only the thread that enters it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _PRODUCTS:
@@ -39,51 +42,64 @@ class _DoubleProducts(TorchFunctionMode):
 
 @contextlib.contextmanager
 def memory_errors() -> Iterator[None]:
-    """PyTorch's ways to say that a device is full, as MemoryError."""
+    """Turn PyTorch's errors for a full device inside the block into MemoryError."""
     try:
         yield
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):
-            raise MemoryError(str(error).splitlines()[0].split(". If reserved")[0]) from error
+            # The rest of the message is advice on PyTorch's allocator, which doesn't help our users.
+            cause = str(error).splitlines()[0].split(". If reserved")[0]
+            raise MemoryError(cause) from error
         raise
 
 
 class TorchMemory:
+    """`kronos_kernels.api.Memory` on a PyTorch `device`. It records nothing: a replay runs the pass again."""
+
     def __init__(self, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
         self.budget = Budget(256 << 20, 2048) if self.device.type == "cpu" else Budget(2 << 30, 8192)
 
-    # Made outside inference mode, since a tensor made inside it can't be written outside.
+    # Inference mode is switched off, because a tensor made inside it can't be written outside it.
     @torch.inference_mode(False)
     @memory_errors()
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Tensor:
+        """Return a tensor of zeros. See `Memory.zeros`."""
         return torch.zeros(shape, dtype=DTYPES[dtype], device=self.device)
 
     @memory_errors()
     def constant(self, values: np.ndarray) -> Tensor:
+        """Return a copy of `values` on the device."""
         return torch.tensor(np.ascontiguousarray(values), device=self.device)
 
     def view(self, words: Tensor, dtype: type) -> Tensor:
+        """Return the memory of `words`, seen as `dtype`."""
         return words.view(DTYPES[dtype])
 
     def write(self, array: Tensor, values: np.ndarray) -> None:
+        """Copy `values` into `array`."""
         array.copy_(torch.from_numpy(values))
 
     @memory_errors()
     def read(self, array: Tensor) -> np.ndarray:
+        """Return a copy of `array` on the host."""
         return array.to("cpu", copy=True).numpy()
 
     def take(self, buffer: Tensor, slots: Tensor | None, first: Tensor, paths: int, count: int) -> Tensor:
+        """Gather positions of a buffer. See `Memory.take`."""
         buffer = (buffer if slots is None else buffer[slots])[:, :paths]
         index = positions(first, count)[:, None, :, None].expand(-1, buffer.shape[1], -1, buffer.shape[3])
         return buffer.gather(2, index).expand(-1, paths, -1, -1)
 
     def put(self, buffer: Tensor, slots: Tensor, first: Tensor, values: Tensor) -> Tensor:
+        """Scatter positions into a buffer. See `Memory.put`."""
         _, paths, count, _ = values.shape
         buffer[slots[:, None], :paths, positions(first, count)] = values.transpose(1, 2)
         return buffer
 
     def recorder(self) -> Recorder:
+        """Return a recorder whose replays run in full float32. See `Memory.recorder`."""
+
         def record(run: Callable[[], None]) -> Replay:
             def replay() -> None:
                 # A caller's autocast or TF32 setting would silently lower the precision.

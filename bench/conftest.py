@@ -1,3 +1,5 @@
+"""The model that the benchmarks share, and the comparison with the floor and the reference."""
+
 import pytest
 
 import kronos_rt
@@ -24,7 +26,8 @@ def beside(benchmark, small, small_folder, capsys):
 
     def report(case, reference=True):
         median = benchmark.stats["median"]
-        least = sum(floor.floor(small.engine.model, case, *timing.ceilings_of(small.engine, case, None)()).values())
+        measure_ceilings = timing.ceilings_of(small.engine, case, None)
+        least = sum(floor.floor(small.engine.model, case, *measure_ceilings()).values())
         benchmark.extra_info |= {"over floor": round(median / least, 2)}
         if reference:
             benchmark.extra_info["speed-up"] = round(suite.time_reference(case, str(small_folder), 512, "cpu") / median)

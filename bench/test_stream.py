@@ -14,9 +14,9 @@ from kronos_rt.benchmark.case import Case
 
 
 def tail(times):
-    return ", ".join(
-        f"{name} {1000 * np.percentile(times, q):.2f} ms" for name, q in (("p50", 50), ("p99", 99), ("max", 100))
-    )
+    """The median, the 99th percentile and the worst of some times, as text."""
+    median, p99, worst = 1000 * np.percentile(times, [50, 99, 100])
+    return f"p50 {median:.2f} ms, p99 {p99:.2f} ms, max {worst:.2f} ms"
 
 
 @pytest.mark.benchmark(group="stream")

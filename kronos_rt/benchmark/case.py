@@ -6,6 +6,8 @@ from kronos_rt.errors import OptionError
 
 
 class Case(NamedTuple):
+    """The size of one timed call, and the interface through which it is made."""
+
     lookback: int
     horizon: int
     samples: int
@@ -14,12 +16,20 @@ class Case(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, interface: str = "forecast") -> "Case":
+        """Return the case that `text` writes as lookback/horizon/samples[/series], for this `interface`.
+
+        Raises:
+            OptionError: if the text is not three or four positive whole numbers.
+        """
         parts = text.split("/")
-        if len(parts) not in (3, 4) or not all(part.isdecimal() and int(part) for part in parts):
+        if len(parts) not in (3, 4) or not all(part.isdecimal() and int(part) > 0 for part in parts):
             raise OptionError(f"a case is lookback/horizon/samples[/series], such as 400/24/10, not {text!r}")
-        lookback, horizon, samples, series, *_ = *map(int, parts), 1
+        lookback, horizon, samples = map(int, parts[:3])
+        series = int(parts[3]) if len(parts) == 4 else 1
         return cls(lookback, horizon, samples, series, interface)
 
     def __str__(self) -> str:
-        name = "/".join(map(str, self[: 4 if self.series > 1 else 3]))
+        name = f"{self.lookback}/{self.horizon}/{self.samples}"
+        if self.series > 1:
+            name += f"/{self.series}"
         return name if self.interface == "forecast" else f"{self.interface} {name}"

@@ -10,66 +10,82 @@ from kronos_rt.benchmark.case import Case
 from kronos_rt.engine.stages import Model, Stack
 
 PHASES = ("encode", "prefill", "steps", "decode")
+_FLOAT_BYTES = 4
 
 
 class Work(NamedTuple):
-    phase: str
-    operations: float
-    bytes: float
+    """The least that one pass must do."""
+
+    operations: float  # a multiplication and an addition count as two
+    bytes: float  # read from memory
 
 
-def _blocks(
-    model: Model, stack: Stack, series: int, paths: int, count: int, prefix_length: int, suffix: int
-) -> tuple[float, float]:
-    """`count` new positions for each path, after `prefix_length` of its series' and `suffix` of its suffix."""
-    config, caches = model.predictor if stack == "predictor" else model.tokenizer, len(model.caches(stack))
-    layers, width = caches - (stack == "predictor"), config.d_model
-    weights = layers * (4 * width + 3 * config.ff_dim) * width + (caches - layers) * 2 * width**2
-    keys = prefix_length + suffix + (count + 1) / 2
-    operations = series * paths * count * (2 * weights + layers * 4 * width * keys)
-    return operations, 4 * (weights + layers * 2 * width * series * (prefix_length + paths * suffix))
+def _blocks(model: Model, stack: Stack, series: int, paths: int, count: int, prefix_length: int, suffix: int) -> Work:
+    """A stack's blocks on `count` new positions of each path, after `prefix_length` shared ones and `suffix` more."""
+    config = model.predictor if stack == "predictor" else model.tokenizer
+    width, layers = config.d_model, len(model.caches(stack))
+    fine_head_weights = 0
+    if stack == "predictor":  # Its last cache is the fine head's, which only projects keys and values here.
+        layers, fine_head_weights = layers - 1, 2 * width**2
+    weights = layers * (4 * width + 3 * config.ff_dim) * width + fine_head_weights
+    mean_keys = prefix_length + suffix + (count + 1) / 2
+    operations = series * paths * count * (2 * weights + layers * 4 * width * mean_keys)
+    cached_floats = layers * 2 * width * series * (prefix_length + paths * suffix)
+    return Work(operations, _FLOAT_BYTES * (weights + cached_floats))
 
 
-def _heads(model: Model, series: int, paths: int, prefix_length: int, suffix: int) -> tuple[float, float]:
+def _heads(model: Model, series: int, paths: int, prefix_length: int, suffix: int) -> Work:
+    """The coarse and the fine head on one position of each path."""
     config = model.predictor
     weights = config.d_model * (2**config.s1_bits + config.d_model + 2**config.s2_bits)
     operations = series * paths * (2 * weights + 4 * config.d_model * (prefix_length + suffix))
-    return operations, 4 * (weights + 2 * config.d_model * series * (prefix_length + paths * suffix))
+    cached_floats = 2 * config.d_model * series * (prefix_length + paths * suffix)
+    return Work(operations, _FLOAT_BYTES * (weights + cached_floats))
 
 
-def passes(model: Model, case: Case) -> Iterator[Work]:
+def passes(model: Model, case: Case) -> Iterator[tuple[str, Work]]:
+    """Yield the phase and the work of each pass that `model` needs for `case`."""
     lookback, horizon, paths, series, interface = case
     context = model.context
 
-    def history(stack: Stack, length: int) -> tuple[float, float]:
+    def history(stack: Stack, length: int) -> Work:
         new = 1 if interface == "stream" else length
         return _blocks(model, stack, series, 1, new, length - new, 0)
 
-    yield Work("encode", *history("encoder", lookback))
-    yield Work("prefill", *history("predictor", min(lookback, context)))
+    yield "encode", history("encoder", lookback)
+    yield "prefill", history("predictor", min(lookback, context))
     for drawn in range(horizon):
         prefix_length = min(lookback, context - drawn)
-        parts = [_heads(model, series, paths, prefix_length, drawn)]
-        if drawn and prefix_length < lookback:
-            yield Work("prefill", *history("predictor", prefix_length))
-            parts.append(_blocks(model, "predictor", series, paths, drawn, prefix_length, 0))
-        elif drawn:
-            parts.append(_blocks(model, "predictor", series, paths, 1, prefix_length, drawn - 1))
-        yield Work("steps", *map(sum, zip(*parts, strict=True)))
+        if drawn == 0:
+            blocks = Work(0, 0)
+        elif prefix_length < lookback:  # The window has slid, so the history and all drawn tokens run again.
+            yield "prefill", history("predictor", prefix_length)
+            blocks = _blocks(model, "predictor", series, paths, drawn, prefix_length, 0)
+        else:
+            blocks = _blocks(model, "predictor", series, paths, 1, prefix_length, drawn - 1)
+        heads = _heads(model, series, paths, prefix_length, drawn)
+        yield "steps", Work(blocks.operations + heads.operations, blocks.bytes + heads.bytes)
     decoded = min(lookback, context - horizon)
-    yield Work("decode", *history("decoder", decoded))
-    yield Work("decode", *_blocks(model, "decoder", series, paths, horizon, decoded, 0))
+    yield "decode", history("decoder", decoded)
+    yield "decode", _blocks(model, "decoder", series, paths, horizon, decoded, 0)
 
 
 def working_set(model: Model, case: Case) -> int:
-    """The bytes that are read over and over: a step's, or where there is no loop of steps, all."""
-    work = list(passes(model, case))
-    return int(max(one.bytes for one in work) if case.horizon > 1 else sum(one.bytes for one in work))
+    """Return the bytes that `case` reads over and over: the largest pass's, or all passes' at a horizon of 1."""
+    sizes = [work.bytes for _, work in passes(model, case)]
+    return int(max(sizes) if case.horizon > 1 else sum(sizes))
 
 
 def floor(model: Model, case: Case, operations_a_second: float, bytes_a_second: float) -> dict[str, float]:
-    """Seconds for each phase."""
+    """Return the least seconds that each of `PHASES` can take.
+
+    Args:
+        model: the model.
+        case: the size of the call.
+        operations_a_second: the machine's peak rate of float32 arithmetic.
+        bytes_a_second: its peak memory bandwidth.
+    """
     seconds = dict.fromkeys(PHASES, 0.0)
-    for work in passes(model, case):
-        seconds[work.phase] += max(work.operations / operations_a_second, work.bytes / bytes_a_second)
+    for phase, work in passes(model, case):
+        seconds[phase] += max(work.operations / operations_a_second, work.bytes / bytes_a_second)
     return seconds

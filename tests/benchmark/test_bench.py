@@ -1,6 +1,10 @@
 """`kronos-rt bench` reports what it should. No test here asserts a time."""
 
 import json
+import os
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +15,7 @@ from kronos_rt.backends.opening import open_engine
 from kronos_rt.benchmark import floor, report, suite, timing
 from kronos_rt.benchmark.case import Case
 from kronos_rt.cli.main import main
+from kronos_rt.errors import OptionError
 from tests.oracle import reference_modules
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.json"
@@ -25,6 +30,21 @@ def test_the_command_writes_a_table_json_and_a_plot(tiny_folder, tmp_path, capsy
     assert result["runs"] >= 3 and 0 < result["p50"] <= result["p99"] <= result["max"] and result["reference"] > 0
     assert min(result["phases"].values()) > 0 and min(result["floor"].values()) > 0
     assert (tmp_path / "new.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_needs_no_torch(tmp_path):
+    # Through sitecustomize, torch is also missing in the processes that the command starts.
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['torch'] = None\n")
+    paths = [str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])]
+    command = [sys.executable, "-m", "kronos_rt", "bench", "20/2/2", "--shape", "demo", "--seconds", "0"]
+    run = partial(
+        subprocess.run, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, capture_output=True, text=True
+    )
+    plain = run([*command, "--threads", "1"])
+    assert plain.returncode == 0, plain.stderr
+    assert "over floor" in plain.stdout and "reference" not in plain.stdout + plain.stderr
+    through_compat = run([*command, "--interface", "compat"])
+    assert through_compat.returncode == 2 and 'pip install ".[torch]"' in through_compat.stderr
 
 
 @pytest.mark.parametrize("interface", ["stream", "compat"])
@@ -65,6 +85,15 @@ def test_what_counts_as_a_change(time, machine, spread, expected):
 def test_version_1_opens():
     old = suite.read(VERSION_1)
     assert "400/24/10" in report.as_text(old) and "within noise" in report.comparison(old, old)
+
+
+@pytest.mark.parametrize(
+    "change", [{"version": "1"}, {"format": "other"}, {"results": []}, {"results": [{"case": "1/1/1"}]}], ids=str
+)
+def test_a_damaged_report_is_refused(change, tmp_path):
+    suite.save(suite.read(VERSION_1) | change, tmp_path / "old.json")
+    with pytest.raises(OptionError, match="is damaged"):
+        suite.read(tmp_path / "old.json")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Padding and a full device, on the CPU's kernels, whose results don't depend on how work is arranged."""
 
+import gc
 import pickle
 import weakref
 from unittest import mock
@@ -80,6 +81,19 @@ def test_a_bucket_wastes_little(size, most):
     assert size <= buckets.of_series(most).above(size) <= size * 1.5
 
 
+def run_out_of_memory(*arguments, **options):
+    """A Mock would keep the error in a reference cycle, and with its traceback the memory of the failed session."""
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried 2 GiB")
+
+
+@pytest.fixture
+def no_garbage_collection():
+    """A failed session must be freed at once, and not whenever the collector next runs."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 class SmallDevice(ReferenceKernels):
     """Holds so many bytes of live arrays, and then fails as a card does."""
 
@@ -88,7 +102,7 @@ class SmallDevice(ReferenceKernels):
     def zeros(self, shape, dtype):
         size = 4 * int(np.prod(shape))
         if self.used + size > self.limit:
-            with mock.patch("torch.zeros", side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried 2 GiB")):
+            with mock.patch("torch.zeros", run_out_of_memory):
                 return super().zeros(shape, dtype)
         array, self.used = super().zeros(shape, dtype), self.used + size
         weakref.finalize(array, lambda: setattr(self, "used", self.used - size))
@@ -96,7 +110,7 @@ class SmallDevice(ReferenceKernels):
 
 
 @pytest.mark.parametrize("warm", [False, True])
-def test_a_full_device_shrinks_the_chunks(tiny, warm, caplog):
+def test_a_full_device_shrinks_the_chunks(tiny, warm, caplog, no_garbage_collection):
     kernels = SmallDevice()
     engine, job = engine_of(tiny, kernels, warm), (cut([20, 9, 17, 25, 20]), uniforms(5, 12, 2), Sampling(0))
     expected = engine_of(tiny, CpuKernels(1), False).forecast(*job)

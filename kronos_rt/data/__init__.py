@@ -1,4 +1,4 @@
-"""Bars in: reading, cleaning, normalising, and the timestamps that follow.
+"""Bars as arrays: series, clocks, cleaning, scaling and timetables. File formats are in `kronos_rt.io`.
 
-`series`, `clock`, `cleaning`, `scaling` and `schedule` need NumPy alone, so a stream's update can use them.
+Importing these modules loads NumPy and not pandas, so that a stream's update can use them.
 """

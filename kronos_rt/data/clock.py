@@ -1,8 +1,13 @@
-"""Instants, wall clocks and the model's calendar fields. Times are int64 nanoseconds since 1970."""
+"""Instants, wall clocks and the model's calendar fields.
 
-import re
-from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+Times are int64 nanoseconds since 1970. An instant counts them in UTC, and a wall time on a zone's local clock. In a
+series with no zone, the two are the same.
+"""
+
+from bisect import bisect_left
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from functools import lru_cache
+from typing import cast
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -14,88 +19,119 @@ MINUTE = 60 * SECOND
 HOUR = 60 * MINUTE
 DAY = 24 * HOUR
 WEEK = 7 * DAY
-EPOCH_WEEKDAY = 3  # 1970 began on a Thursday
+EPOCH_WEEKDAY = 3  # 1970 began on a Thursday, and Monday is 0.
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_ERA = 52 * WEEK  # a zone's offsets are looked up, and cached, this much at a time
+_PERIOD = 52 * WEEK  # A zone's offsets are looked up, and cached, for this long a period at a time.
 
 
 @lru_cache(maxsize=1024)
 def zone_info(zone: str) -> tzinfo:
-    """The zone with an IANA name, or a fixed offset such as "+09:00"."""
+    """Return the time zone that `zone` names: an IANA name, or a fixed offset such as "+09:00".
+
+    Raises:
+        OptionError: if there is no such zone.
+    """
     if zone.upper() == "UTC":
         return UTC
     try:
-        if fixed := re.fullmatch(r"([+-])(\d\d):?(\d\d)", zone):
-            offset = timedelta(hours=int(fixed[2]), minutes=int(fixed[3]))
-            return timezone(-offset if fixed[1] == "-" else offset)
+        if zone.startswith(("+", "-")):
+            return cast(tzinfo, datetime.strptime(zone, "%z").tzinfo)
         return ZoneInfo(zone)
     except (KeyError, ValueError, OSError):
         raise OptionError(f"unknown timezone {zone!r}: give a name such as America/New_York, UTC or +08:00") from None
 
 
 def offset_name(offset: int) -> str:
-    """The zone that is always `offset` nanoseconds ahead of UTC."""
+    """Return the name of the zone that is always `offset` nanoseconds ahead of UTC, such as "+09:00"."""
+    if not offset:
+        return "UTC"
     hours, minutes = divmod(abs(offset) // MINUTE, 60)
-    return f"{'-' if offset < 0 else '+'}{hours:02}:{minutes:02}" if offset else "UTC"
+    return f"{'-' if offset < 0 else '+'}{hours:02}:{minutes:02}"
 
 
 def offset_at(instant: int, zone: str) -> int:
-    """How far the zone's clock is ahead of UTC at one instant."""
+    """Return how many nanoseconds the clock of `zone` is ahead of UTC at `instant`."""
     offset = (_EPOCH + timedelta(seconds=instant // SECOND)).astimezone(zone_info(zone)).utcoffset()
     return int(offset.total_seconds()) * SECOND if offset else 0
 
 
+def _first_change(zone: str, week: int, offset: int) -> int:
+    """Return the first second of the week that begins at `week` at which the zone no longer has `offset`."""
+    seconds = range(week, week + WEEK + SECOND, SECOND)
+    return seconds[bisect_left(seconds, True, key=lambda instant: offset_at(instant, zone) != offset)]
+
+
 @lru_cache(maxsize=4096)
-def _era_changes(zone: str, era: int) -> list[tuple[int, int]]:
-    """The instant at which each of an era's offsets begins, and the offset."""
-    changes = [(era * _ERA, offset_at(era * _ERA, zone))]
-    for week in range(era * _ERA, (era + 1) * _ERA, WEEK):
-        before, after = week // SECOND, (week + WEEK) // SECOND
-        if offset_at(after * SECOND, zone) != changes[-1][1]:
-            while after - before > 1:
-                middle = (before + after) // 2
-                before, after = (
-                    (middle, after) if offset_at(middle * SECOND, zone) == changes[-1][1] else (before, middle)
-                )
-            changes.append((after * SECOND, offset_at(after * SECOND, zone)))
-    return changes
+def _period_transitions(zone: str, period: int) -> list[tuple[int, int]]:
+    """Return each offset that a zone has in one period, as the instant at which it begins and the offset.
+
+    `zoneinfo` doesn't list a zone's transitions, so each week is probed, and a week that holds one is bisected.
+    """
+    start = period * _PERIOD
+    offset = offset_at(start, zone)
+    transitions = [(start, offset)]
+    for week in range(start, start + _PERIOD, WEEK):
+        if offset_at(week + WEEK, zone) == offset:
+            continue
+        change = _first_change(zone, week, offset)
+        offset = offset_at(change, zone)
+        transitions.append((change, offset))
+    return transitions
 
 
 @lru_cache(maxsize=256)
-def _changes(zone: str, first_era: int, last_era: int) -> tuple[np.ndarray, np.ndarray]:
-    starts, offsets = zip(*(c for era in range(first_era, last_era + 1) for c in _era_changes(zone, era)), strict=True)
+def _transitions(zone: str, first_period: int, last_period: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return n instants at which the offset may change, and the n + 1 offsets before, between and after them."""
+    transitions = []
+    for period in range(first_period, last_period + 1):
+        transitions += _period_transitions(zone, period)
+    starts, offsets = zip(*transitions, strict=True)
     return np.array(starts[1:], np.int64), np.array(offsets, np.int64)
 
 
 def offsets_at(instants: np.ndarray, zone: str) -> np.ndarray:
-    """How far the zone's clock is ahead of UTC at each instant."""
+    """Return how many nanoseconds the clock of `zone` is ahead of UTC at each of `instants`."""
     if not instants.size:
         return instants
-    starts, offsets = _changes(zone, int(instants.min()) // _ERA, int(instants.max()) // _ERA)
+    starts, offsets = _transitions(zone, int(instants.min()) // _PERIOD, int(instants.max()) // _PERIOD)
     return offsets[starts.searchsorted(instants, "right")]
 
 
 def to_wall(instants: np.ndarray, zone: str | None) -> np.ndarray:
-    """What the zone's clock shows at each instant."""
+    """Return what the clock of `zone` shows at each of `instants`."""
     return instants if zone is None or zone == "UTC" else instants + offsets_at(instants, zone)
 
 
 def from_wall(wall: np.ndarray, zone: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The first and the last instant at which the zone's clock shows each time, and whether it ever does.
+    """Find the instants at which a zone's clock shows the given times.
 
-    The two differ in the hour that clocks repeat. A time that they skip is read on the clock before the change.
+    Args:
+        wall: the wall times.
+        zone: the zone, or None for a series that has none.
+
+    Returns:
+        For each time: the first instant that shows it, the last, and whether any does. The first and the last differ
+        in the hour that repeats when clocks go back. A time that clocks skip is read with the offset before the change.
     """
     if zone is None or zone == "UTC":
         return wall, wall, np.ones(wall.shape, bool)
-    early, late = wall - offsets_at(wall - DAY, zone), wall - offsets_at(wall + DAY, zone)
-    early_shows, late_shows = to_wall(early, zone) == wall, to_wall(late, zone) == wall
-    first = np.where(late_shows & ~early_shows, late, early)
-    return first, np.where(late_shows, late, early), early_shows | late_shows
+    # The only candidates are the offsets of a day earlier and of a day later.
+    early = wall - offsets_at(wall - DAY, zone)
+    late = wall - offsets_at(wall + DAY, zone)
+    early_fits = to_wall(early, zone) == wall
+    late_fits = to_wall(late, zone) == wall
+    first = np.where(late_fits & ~early_fits, late, early)
+    last = np.where(late_fits, late, early)
+    return first, last, early_fits | late_fits
 
 
 def calendar_fields(instants: np.ndarray, zone: str | None = None) -> np.ndarray:
-    """The wall clock as the model reads it: int32 [..., 5] of minute, hour, weekday (Monday 0), day and month."""
+    """Return `instants` on the clock of `zone`, as the model reads them.
+
+    Returns:
+        int32 [..., 5] of minute, hour, weekday (Monday is 0), day of the month and month.
+    """
     days, minutes = np.divmod(to_wall(instants, zone) // MINUTE, 24 * 60)
     months = days.view("M8[D]").astype("M8[M]")
     fields = np.empty((*instants.shape, 5), np.int32)
@@ -107,9 +143,15 @@ def calendar_fields(instants: np.ndarray, zone: str | None = None) -> np.ndarray
 
 
 def to_instant(when: str | date | np.datetime64, zone: str | None) -> int:
-    """One timestamp (ISO text, a date, a datetime, or NumPy's or pandas') as an instant of a series in `zone`.
+    """Return one timestamp as an instant of a series.
 
-    One without an offset is on the series' own clock. A series without a zone takes the wall clock as written.
+    Args:
+        when: ISO 8601 text, a date, a datetime, or a NumPy or pandas timestamp. Without an offset, it is on the
+            series' own clock.
+        zone: the series' zone. With None, the wall time is taken as written and any offset is ignored.
+
+    Raises:
+        DataError: if `when` is not a timestamp, or is out of range.
     """
     try:
         if isinstance(when, np.datetime64):
@@ -120,20 +162,20 @@ def to_instant(when: str | date | np.datetime64, zone: str | None) -> int:
         if zone is None or moment.tzinfo is None:
             moment = datetime.combine(moment.date(), moment.time(), zone_info(zone or "UTC"))
         instant = (moment - _EPOCH) // timedelta(microseconds=1) * 1000 + getattr(when, "nanosecond", 0)
-        return int(np.int64(instant))
+        return int(np.int64(instant))  # This raises OverflowError for an instant that int64 can't hold.
     except (ValueError, TypeError, AttributeError, OverflowError):
         raise DataError(f"{when!r} is not a timestamp: write it like 2024-01-31 or 2024-01-31T09:30:00+01:00") from None
 
 
 def format_instant(instant: int, zone: str | None) -> str:
-    """An instant in ISO 8601, on the zone's clock."""
+    """Return `instant` as ISO 8601 text on the clock of `zone`. With no zone, the text has no offset."""
     moment = _EPOCH + timedelta(microseconds=int(instant) // 1000)
     return (moment.astimezone(zone_info(zone)) if zone else moment.replace(tzinfo=None)).isoformat()
 
 
 def bar_size(instants: np.ndarray) -> int:
-    """The usual time from one bar to the next, judged by the latest bars; a day if there is only one."""
+    """Return the usual nanoseconds between the latest of the increasing `instants`, or a day if there is only one."""
     recent = instants[-65:]
     gaps = np.sort(recent[1:] - recent[:-1])
-    # Below the median, because nights, weekends and bars with no trade only ever lengthen a gap.
+    # A quantile below the median is used, because nights, weekends and bars with no trade only ever lengthen a gap.
     return int(gaps[len(gaps) // 3]) if len(gaps) else DAY

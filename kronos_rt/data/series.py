@@ -8,22 +8,33 @@ import numpy as np
 PRICES = ("open", "high", "low", "close")
 COLUMNS = (*PRICES, "volume", "amount")
 OPEN, HIGH, LOW, CLOSE, VOLUME, AMOUNT = range(6)
-LARGEST = 1e100  # squares and products of larger numbers overflow
-MIN_BARS = 16  # fewer give statistics too noisy to normalise with
+LARGEST = 1e100  # Squares and products of larger numbers can overflow.
+MIN_BARS = 16  # Fewer bars give statistics that are too noisy to normalise with.
 
 
 class Series(NamedTuple):
-    """Bars as given, oldest first. The columns are views, so a long history costs nothing until it is used."""
+    """One symbol's bars as given, oldest first.
+
+    The columns are views, so a long history costs nothing until it is used.
+
+    Attributes:
+        symbol: the symbol, or None if the data names none.
+        instants: increasing int64 [n] nanoseconds since 1970. They are UTC if there is a zone, or else the wall clock.
+        columns: six float64 [n] arrays, or one [6, n], in the order of `COLUMNS`. An unknown volume or amount is NaN.
+        zone: an IANA name, or a fixed offset such as "+09:00".
+        adj_close: each close adjusted for splits and dividends, if the data has it.
+        pre_close: the exchange's previous close for each bar, which is adjusted on the day of a split.
+    """
 
     symbol: str | None
-    instants: np.ndarray  # int64 [n] nanoseconds, increasing: UTC if there is a zone, else the wall clock
-    columns: Sequence[np.ndarray] | np.ndarray  # six float64 [n], or `values.T`; NaN for an unknown volume or amount
-    zone: str | None = None  # an IANA name, or a fixed offset such as "+09:00"
+    instants: np.ndarray
+    columns: Sequence[np.ndarray] | np.ndarray
+    zone: str | None = None
     adj_close: np.ndarray | None = None
     pre_close: np.ndarray | None = None
 
     def cut(self, start: int | None, stop: int | None) -> "Series":
-        """Rows `start:stop`, without a copy."""
+        """Return the rows `start:stop`, without a copy."""
         rows = slice(start, stop)
         return Series(
             self.symbol,
@@ -35,24 +46,39 @@ class Series(NamedTuple):
         )
 
     def until(self, instant: int) -> "Series":
-        """The bars at or before an instant."""
+        """Return the bars at or before `instant`, without a copy."""
         return self.cut(0, int(self.instants.searchsorted(instant, "right")))
 
 
 class Changes(NamedTuple):
-    """What cleaning did, from the first bar that is used to the end."""
+    """What cleaning did to a history.
 
-    bad_bars: int = 0  # dropped: zero prices and isolated ticks
-    halted_bars: int = 0  # dropped: flat, with nothing traded
-    repaired_bars: int = 0  # a high or low was put right
+    Attributes:
+        bad_bars: the number of bars dropped for a zero price or a bad tick.
+        halted_bars: the number of bars dropped because they were flat, with nothing traded.
+        repaired_bars: the number of bars whose high or low was corrected.
+        filled_volumes: the number of unknown volumes that were filled in.
+        adjustments: the number of splits and dividends that earlier bars were rescaled for.
+        jump: the opening jump that the history starts after, as a fraction of the close before it; 0 for none.
+    """
+
+    bad_bars: int = 0
+    halted_bars: int = 0
+    repaired_bars: int = 0
     filled_volumes: int = 0
-    adjustments: int = 0  # splits and dividends that earlier bars were rescaled for
-    jump: float = 0.0  # the opening jump that the history starts after, as a fraction of the close before it
+    adjustments: int = 0
+    jump: float = 0.0
 
 
 class History(NamedTuple):
-    """Clean bars with no jump inside, ready to normalise."""
+    """Clean bars with no opening jump among them, ready to normalise.
 
-    instants: np.ndarray  # int64 [n], as in Series
-    values: np.ndarray  # float64 [n, 6], finite
+    Attributes:
+        instants: int64 [n], as in `Series`.
+        values: finite float64 [n, 6].
+        changes: what cleaning did.
+    """
+
+    instants: np.ndarray
+    values: np.ndarray
     changes: Changes = Changes()

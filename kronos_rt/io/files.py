@@ -11,8 +11,9 @@ from kronos_rt.errors import OptionError
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With ~ as the home folder."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises on a name such as ~$bars.xlsx)
+    """Return `path` with a leading ~ replaced by the home folder."""
+    # Path.expanduser raises an error on a name such as ~$bars.xlsx, which Excel gives its lock files.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _replaceable(path: str | os.PathLike[str]) -> Path:
@@ -23,7 +24,14 @@ def _replaceable(path: str | os.PathLike[str]) -> Path:
 
 
 def check_writable(path: str | os.PathLike[str]) -> Path:
-    """Say now what would stop `atomic` when the work is done. Returns the path that it would write."""
+    """Check, before long work begins, that `atomic` will be able to write `path`.
+
+    Returns:
+        The absolute path that `atomic` would write.
+
+    Raises:
+        OptionError: if the path is a device or a pipe, or its folder can't be written to.
+    """
     target = _replaceable(path)
     folder = next((parent for parent in target.parents if parent.exists()), target)
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
@@ -33,7 +41,18 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def atomic(target: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a path with the target's name to write a file or a folder at; it becomes the target on success."""
+    """Write a file or a folder that replaces `target` only if the block succeeds.
+
+    Args:
+        target: the final path. Missing parent folders are made.
+
+    Yields:
+        A temporary path with the target's name, where nothing exists yet. Write the file or the folder there.
+
+    Raises:
+        OptionError: if the target is a device or a pipe.
+        OSError: if the write fails. The target is then as it was.
+    """
     target = _replaceable(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as staging:
@@ -44,8 +63,8 @@ def atomic(target: str | os.PathLike[str]) -> Iterator[Path]:
                 with file.open("rb+") as written:
                     os.fsync(written.fileno())
         if target.exists():
-            shutil.copymode(target, new)  # what was private stays so
-        # A rename can't replace a folder that holds files, so the old one steps aside first.
+            shutil.copymode(target, new)  # A private file stays private.
+        # A rename can't replace a folder that holds files, so the old folder is moved away first.
         try:
             if new.is_dir() and target.is_dir():
                 target.rename(old)

@@ -5,16 +5,27 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-_PATIENCE = 1.0  # seconds: shorter work never pays for a bar
+_PATIENCE = 1.0  # The bar appears after this many seconds, so short work never has to import tqdm.
 
 
 @contextmanager
 def progress_bar(total: int, label: str, show: bool = True) -> Iterator[Callable[[int], None] | None]:
-    """Yield a function that takes increments adding up to `total`, or None where no bar would be seen."""
+    """Show a progress bar on standard error while the block runs.
+
+    Args:
+        total: the amount of work.
+        label: the text before the bar.
+        show: False hides the bar.
+
+    Yields:
+        A function to call with each amount of work done, or None if the bar is hidden or there is no terminal.
+    """
     if not (show and sys.stderr and sys.stderr.isatty()):
         yield None
         return
-    started, done, bar = time.monotonic(), 0, None
+    started = time.monotonic()
+    done = 0
+    bar = None
 
     def advance(count: int) -> None:
         nonlocal done, bar

@@ -7,6 +7,7 @@ import pytest
 
 import kronos_rt
 from kronos_rt.engine.job import Sampling, draw_uniforms
+from kronos_rt.io.readers.reading import read_table
 from tests.oracle import synthetic_bars
 
 pytestmark = pytest.mark.benchmark(warmup=True, warmup_iterations=2, max_time=2)
@@ -30,6 +31,19 @@ def test_large_csv(benchmark, large_csv, read):
     assert benchmark.pedantic(lambda: len(read(large_csv)), rounds=4, warmup_rounds=1) == 5_000_000
 
 
+FRAMES = {
+    "standard names": lambda bars: bars,
+    "other names": lambda bars: bars.rename(columns=str.title),
+    "text": lambda bars: bars.astype(str),
+}
+
+
+@pytest.mark.benchmark(group="read a frame of 500 rows")
+@pytest.mark.parametrize("form", FRAMES)
+def test_small_frame(benchmark, form):
+    assert len(benchmark(read_table, FRAMES[form](synthetic_bars(500))).instants) == 500
+
+
 @pytest.fixture(scope="module")
 def rt():
     return kronos_rt.load("demo")
@@ -44,6 +58,6 @@ def test_frame_to_forecast(benchmark, rt, rows):
 
 @pytest.mark.benchmark(group="demo model, one series, 90/10/10")
 def test_engine_alone(benchmark, rt):
-    (origin,) = rt.forecast(synthetic_bars(100), 10, lookback=90).inputs
-    rollout = benchmark(rt.engine.forecast, [origin.window()], draw_uniforms(0, 0, 0, 10, 10)[None], Sampling())
+    (forecast_input,) = rt.forecast(synthetic_bars(100), 10, lookback=90).inputs
+    rollout = benchmark(rt.engine.forecast, [forecast_input.window()], draw_uniforms(0, 0, 0, 10, 10)[None], Sampling())
     assert rollout.bars.shape == (1, 10, 10, 6)

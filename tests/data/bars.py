@@ -16,7 +16,11 @@ def known_bars(rows=40, seed=0, **options):
 
 def assert_read(read, bars, volume=True, amount=False):
     assert [time.isoformat() for time in read["timestamp"]] == [time.isoformat() for time in bars["timestamp"]]
-    wanted = PRICES + ["volume"] * volume + ["amount"] * amount
+    wanted = [*PRICES]
+    if volume:
+        wanted.append("volume")
+    if amount:
+        wanted.append("amount")
     assert [name for name in read if name in (*PRICES, "volume", "amount")] == wanted
     np.testing.assert_array_equal(read[wanted], bars[wanted])
 

@@ -37,7 +37,7 @@ def files(draw):
         )
 
     decimal = draw(st.sampled_from(".,"))
-    group = draw(st.sampled_from(["", ",."[decimal == ","], " ", "\u00a0", "'"]))
+    group = draw(st.sampled_from(["", "." if decimal == "," else ",", " ", "\u00a0", "'"]))
     currency = draw(st.sampled_from(["{}", "{}", "${}", "{} €"]))
 
     def number(value, digits=2):

@@ -17,10 +17,12 @@ def home(tmp_path, monkeypatch):
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))  # Windows finds the home folder here.
     known_bars(60).to_csv(tmp_path / "bars.csv", index=False)
     return tmp_path
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
 def test_a_private_file_stays_private(tmp_path):
     (target := tmp_path / "signals.csv").touch(0o600)
     with atomic(target) as staged:
@@ -28,6 +30,7 @@ def test_a_private_file_stays_private(tmp_path):
     assert (target.read_text(), stat.S_IMODE(target.stat().st_mode)) == ("new", 0o600)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
 def test_a_pipe_is_not_replaced(tmp_path):
     os.mkfifo(target := tmp_path / "feed.csv")
     with pytest.raises(OptionError, match="a device or a pipe"), atomic(target):

@@ -136,7 +136,12 @@ def test_many_symbols_in_every_shape(tmp_path):
             assert_read(read[read["symbol"] == name], bars, amount=True)
 
 
-def test_rows_without_prices_are_counted_in_one_line_and_twins_collapse(caplog):
+def test_symbols_that_differ_only_in_padding_or_width_are_one():
+    read = read_bars(known_bars(4).assign(symbol=["B", "A ", "\uff21", " B"]))
+    assert read["symbol"].tolist() == ["B", "B", "A", "A"]
+
+
+def test_rows_without_prices_are_counted_in_one_line_and_duplicates_collapse(caplog):
     rows = "2024-01-02,1,2,1,2,5\n2024-01-03,null,null,null,null,null\n\n2024-01-04,,,,2,0\n" + HEADER
     with caplog.at_level(logging.WARNING):
         read = read_text(HEADER + rows + "2024-01-05,1,3,1,2,\n2024-01-05,1,3,1,2,\n")
@@ -219,7 +224,7 @@ def test_an_ambiguous_decimal_mark_needs_the_option():
         assert read_text(text, decimal=".,".replace(mark, ""))["open"][0] == 1234
 
 
-def test_any_cell_can_settle_the_decimal_mark():
+def test_any_cell_can_show_the_decimal_mark():
     assert (
         read_text('Date,Price,Open,High,Low,Change %\n2024-01-02,"7,100","7,000","7,200","6,900",0.5%')["low"][0]
         == 6900
@@ -231,7 +236,7 @@ def test_any_cell_can_settle_the_decimal_mark():
     assert read_text("time;open;high;low;close\n" + late)["open"][0] == 1234
 
 
-def test_day_or_month_first_is_settled_by_the_whole_column():
+def test_day_or_month_first_is_decided_by_the_whole_column():
     assert at_times("01/02/2024", "13/02/2024")[0] == "2024-02-01T00:00:00"
     assert at_times("01/02/2024", "01/13/2024")[0] == "2024-01-02T00:00:00"
     assert at_times("24/01/30", "24/01/31", "24/02/01")[0] == "2024-01-30T00:00:00"
@@ -247,6 +252,9 @@ def test_day_or_month_first_is_settled_by_the_whole_column():
     ("written", "meant"),
     [
         ("45293.5", "2024-01-02T12:00:00"),
+        ("45293", "2024-01-02T00:00:00"),
+        ("45293.3958333333", "2024-01-02T09:30:00"),
+        ("12/31/65", "1965-12-31T00:00:00"),
         ("202401020930", "2024-01-02T09:30:00"),
         ("1704187800.25", "2024-01-02T09:30:00.250000+00:00"),
         ("-252322200", "1962-01-02T14:30:00+00:00"),
@@ -340,6 +348,11 @@ def test_a_choice_of_tables_is_not_made_silently(tmp_path):
     assert_read(read_bars(tmp_path / "two.xlsx", sheet="S1"), known_bars(seed=1), amount=True)
     with pytest.raises(DataError, match="one file"):
         read_bars(tmp_path / "two.zip")
+
+
+def test_an_unknown_option_is_named():
+    with pytest.raises(OptionError, match=r"unknown option `time_zone`: did you mean `timezone`\?"):
+        read_bars(known_bars(), time_zone="UTC")
 
 
 def test_what_is_no_file_or_frame(tmp_path):

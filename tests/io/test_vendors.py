@@ -21,7 +21,8 @@ def test_real_exports_match_their_right_readings(test_data):
                 assert {key: row.get(key) for key in end} | {"timestamp": row["timestamp"].isoformat()} == end, name
 
 
-# Each is the lines above the bars, a bar's line, and what sets it apart. Times are t, and epochs s, ms, us and ns.
+# Each entry has the lines above the bars, the format of a bar's line, and the traits that `written` and `check` look
+# for. In a format, t is the time, and s, ms, us and ns are its epochs.
 TEXT = {
     "nasdaq": ("Date,Close/Last,Volume,Open,High,Low", "{t:%m/%d/%Y},${c},{v},${o},${h},${l}", "newest"),
     "stooq": (
@@ -37,7 +38,7 @@ TEXT = {
     "metastock": (
         "<TICKER>,<DTYYYYMMDD>,<OPEN>,<HIGH>,<LOW>,<CLOSE>",
         "AAPL.US,{t:%Y%m%d},{o},{h},{l},{c}",
-        "symbol dry",
+        "symbol no_volume",
     ),
     "tushare": (
         ",ts_code,trade_date,open,high,low,close,pre_close,change,pct_chg,vol,amount",
@@ -102,7 +103,7 @@ TEXT = {
     "tradestation": (
         '"Date","Time","Open","High","Low","Close","Up","Down"',
         "{t:%m/%d/%Y},{t:%I:%M %p},{o},{h},{l},{c},5,7",
-        "hourly dry",
+        "hourly no_volume",
     ),
     "sierra": (
         "Date, Time, Open, High, Low, Last, Volume, NumberOfTrades, BidVolume, AskVolume",
@@ -119,7 +120,7 @@ TEXT = {
     "fxcm": (
         "DateTime,BidOpen,BidHigh,BidLow,BidClose,AskOpen,AskHigh,AskLow,AskClose",
         "{t:%m/%d/%Y %T}.000,{o},{h},{l},{c},9,9,9,9",
-        "hourly dry",
+        "hourly no_volume",
     ),
     "tiingo": (
         "date,close,high,low,open,volume,adjClose,adjHigh,adjLow,adjOpen,adjVolume",
@@ -231,7 +232,7 @@ def written(line, traits):
 
 def check(path, bars, traits):
     read = read_bars(path)
-    assert_read(read, bars, volume="dry" not in traits, amount="amount" in traits)
+    assert_read(read, bars, volume="no_volume" not in traits, amount="amount" in traits)
     if "symbol" in traits:
         assert set(read["symbol"]) == {"AAPL.US"}
 
@@ -240,8 +241,11 @@ def check(path, bars, traits):
 def test_text_layouts(vendor, tmp_path):
     header, line, traits = TEXT[vendor]
     bars, lines = written(line, traits)
-    footer = ['"Downloaded from example.com as of 03-01-2024 04:15pm CST"'] * ("footer" in traits)
-    (tmp_path / "bars.csv").write_text("\n".join([header] * bool(header) + lines + footer) + "\n", encoding="utf-8")
+    if header:
+        lines.insert(0, header)
+    if "footer" in traits:
+        lines.append('"Downloaded from example.com as of 03-01-2024 04:15pm CST"')
+    (tmp_path / "bars.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
     check(tmp_path / "bars.csv", bars, traits)
 
 

@@ -1,4 +1,4 @@
-"""Which column is which, by name."""
+"""Matching the names of columns to roles, such as "close" or "volume"."""
 
 import re
 import unicodedata
@@ -10,7 +10,7 @@ from kronos_rt.data.series import PRICES
 from kronos_rt.errors import DataError, OptionError
 
 # Each role's names, best first, in lower case and without spaces or punctuation. A name must match whole, so
-# look-alikes (vwap, turnover_rate, open_interest, Volume MA) are nobody's.
+# similar names (vwap, turnover_rate, open_interest, Volume MA) get no role.
 _NAMES = {
     "symbol": "symbol ticker tscode code stockcode 股票代码 证券代码 代码 代碼 合约代码 symbolcode "
     "tradingsymbol tckrsymb windcode sinfowindcode sym secid instrument instrumentid orderbookid uniqueid itemid "
@@ -43,122 +43,169 @@ _NAMES = {
 }
 _RANKS = {role: {name: rank for rank, name in enumerate(names.split())} for role, names in _NAMES.items()}
 ROLES = tuple(_NAMES)
-NUMERIC_ROLES = ROLES[3:]
-_DOUBTFUL = {"turnover", "value"}  # an amount in some files, a rate or anything else in others
+NUMERIC_ROLES = tuple(role for role in ROLES if role not in ("symbol", "timestamp", "time"))
+_UNCERTAIN_AMOUNTS = {"turnover", "value"}  # These mean the amount in some files, and a rate or the like in others.
+# After a name, these words make it another quantity, as in "Close (adj)" or "Volume MA". Other words are units.
 _NOT_A_UNIT = re.compile(
     r"%|adj|复权|prev|rate|ratio|change|chg|avg|average|weighted|^([se]?ma\d*|\d+|buy|sell|up|down|delta|osc)$"
 )
-_PRICE_WORDS = {word: role for role in PRICES for word in (role, role[0])} | {"volume": "volume", "v": "volume"}
+# These words, and their first letters, name a role even with a prefix or a suffix.
+_AFFIXED_WORDS = {word: role for role in (*PRICES, "volume") for word in (role, role[0])}
 
 
 class Match(NamedTuple):
-    """The columns that could fill each role, by position and best first."""
+    """The columns that could fill each role, by position.
+
+    Attributes:
+        candidates: the columns for each role, best first.
+        duplicates: for each role, the other columns whose name fits exactly as well as the best.
+        uncertain: the candidates for the amount that count only if their values behave like one.
+        given: the roles that the user set in `columns`.
+    """
 
     candidates: dict[str, list[int]]
-    rivals: dict[str, list[int]]  # further columns with the very name of the best
-    doubtful: frozenset[int]  # amounts, if their values bear it out
-    by_hand: frozenset[str]
+    duplicates: dict[str, list[int]]
+    uncertain: frozenset[int]
+    given: frozenset[str]
 
     def first(self, role: str) -> int | None:
+        """Return the best column for `role`, or None if there is none."""
         return self.candidates[role][0] if self.candidates.get(role) else None
+
+    def taken(self) -> set[int]:
+        """Return the columns that are a candidate for any role."""
+        return set().union(*self.candidates.values())
+
+
+class _Rank(NamedTuple):
+    """How well a name fits a role. Lower is better."""
+
+    synonym: int  # This is the position in the role's list of names.
+    unit_removed: bool
+    capital_letter: bool  # Beside a time "t", "T" is a ticker or a closing time.
+
+
+def match_columns(names: Sequence[str], given: Mapping[Any, Any] | None = None) -> Match:
+    """Match the names of columns to roles.
+
+    Args:
+        names: the names.
+        given: the user's `columns`. It maps a role to a name, a position from 0 or None; or a name to a role.
+
+    Raises:
+        DataError: if `given` names a column that is not there.
+        OptionError: if it has an unknown role.
+    """
+    return _match(tuple(names), tuple(_resolve_given(names, key, value) for key, value in (given or {}).items()))
+
+
+def count_known(names: Sequence[str], given: Mapping[Any, Any] | None = None) -> int:
+    """Return how many roles the cells `names` name, or how many of them `given` mentions, if that is more."""
+    roles = sum(bool(positions) for positions in _match(tuple(names), ()).candidates.values())
+    if not given:
+        return roles
+    mentioned = {str(word).strip() for word in (*given.keys(), *given.values()) if not str(word).isdigit()}
+    return max(roles, sum(name.strip() in mentioned for name in names))
+
+
+def format_names(names: Sequence[str]) -> str:
+    """Return `names` as a list for a message, shortened if they are many or long."""
+    return ", ".join(repr(name[:30]) for name in names[:16]) + (", ..." if len(names) > 16 else "")
 
 
 def _words(name: str) -> list[str]:
+    """Split a name into lower-case words, at punctuation and at the capitals of camelCase."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
-    return re.findall(r"[^\W_]+|%", re.sub(r"^\s*\d+[a-z]?\.\s", "", spaced).lower())  # "1. open"
+    unnumbered = re.sub(r"^\s*\d+[a-z]?\.\s", "", spaced)  # Alpha Vantage writes "1. open".
+    return re.findall(r"[^\W_]+|%", unnumbered.lower())
 
 
 @lru_cache(maxsize=4096)
 def _keys(name: str) -> tuple[str, ...]:
-    """A name as the table spells it; then, if it ends in a unit such as "(USD)", without that."""
+    """Return a name as `_NAMES` would spell it. If it ends in a unit such as "(USD)", a second key leaves that out."""
     whole = "".join(_words(name))
-    unit = re.fullmatch(r"(.+?)[(\[](.*)[)\]]\s*", unicodedata.normalize("NFKC", name))
-    if unit and not _NOT_A_UNIT.search(unit[2].lower()):
-        return whole, "".join(_words(unit[1]))
+    parts = re.fullmatch(r"(?P<stem>.+?)[(\[](?P<unit>.*)[)\]]\s*", unicodedata.normalize("NFKC", name))
+    if parts and not _NOT_A_UNIT.search(parts["unit"].lower()):
+        return whole, "".join(_words(parts["stem"]))
     return (whole,)
 
 
-def _rank(role: str, name: str) -> tuple[int, int, bool] | None:
-    ranks = _RANKS[role]
-    # A single letter's case matters: beside a time "t", "T" is a ticker or a closing time.
-    found = ((ranks[key], cut, len(name) == 1 and name != key) for cut, key in enumerate(_keys(name)) if key in ranks)
-    return next(found, None)
+def _rank(role: str, name: str) -> _Rank | None:
+    for i, key in enumerate(_keys(name)):
+        if key in _RANKS[role]:
+            return _Rank(_RANKS[role][key], unit_removed=i > 0, capital_letter=len(name) == 1 and name != key)
+    return None
 
 
-def count_known(names: Sequence[str], by_hand: Mapping[Any, Any] | None = None) -> int:
-    """How many roles a row of cells names: a header names several."""
-    given = {str(side).strip() for pair in (by_hand or {}).items() for side in pair if not str(side).isdigit()}
-    roles = _match(tuple(names), ()).candidates
-    return max(sum(map(bool, roles.values())), sum(name.strip() in given for name in names))
-
-
-def match_columns(names: Sequence[str], by_hand: Mapping[Any, Any] | None = None) -> Match:
-    """Match names to roles. `by_hand` maps a role to a name, a position from 0 or None; or a name to a role."""
-    if by_hand is not None and not isinstance(by_hand, Mapping):
-        raise OptionError("columns must map roles to the data's names, like {'close': 'Last'}")
-    return _match(tuple(names), tuple(_by_hand(names, key, value) for key, value in (by_hand or {}).items()))
-
-
-def _position(names: Sequence[str], name: Any) -> int | None:
-    text = str(name).strip()
-    for fold in (str.strip, _words):
-        if found := [i for i, other in enumerate(names) if fold(other) == fold(text)]:
-            return found[0]
+def _position(names: Sequence[str], wanted: Any) -> int | None:
+    """Find the column that the user means: by its exact name, else by its words in any case, else by its position."""
+    text = str(wanted).strip()
+    for normalise in (str.strip, _words):
+        for i, name in enumerate(names):
+            if normalise(name) == normalise(text):
+                return i
     return int(text) if text.isdigit() and int(text) < len(names) else None
 
 
-def _by_hand(names: Sequence[str], key: Any, value: Any) -> tuple[str, int | None]:
+def _resolve_given(names: Sequence[str], key: Any, value: Any) -> tuple[str, int | None]:
+    """Return the role and the position that one item of `columns` gives, whichever way round it is written."""
     if key in ROLES and value is None:
         return key, None
     for role, name in ((key, value), (value, key)):
         if role in ROLES and (position := _position(names, name)) is not None:
             return role, position
     if key in ROLES or value in ROLES:
-        raise DataError(f"`columns` names {value if key in ROLES else key!r}, which is not among {listing(names)}")
+        raise DataError(f"`columns` names {value if key in ROLES else key!r}, which is not among {format_names(names)}")
     raise OptionError(f"`columns` has no role {key!r}: the roles are {', '.join(ROLES)}")
 
 
-def listing(names: Sequence[str]) -> str:
-    """Column names for a message."""
-    return ", ".join(repr(name[:30]) for name in names[:16]) + (", ..." if len(names) > 16 else "")
-
-
 @lru_cache(maxsize=256)
-def _match(names: tuple[str, ...], by_hand: tuple[tuple[str, int | None], ...]) -> Match:
-    taken = {position for _, position in by_hand}
+def _match(names: tuple[str, ...], given: tuple[tuple[str, int | None], ...]) -> Match:
+    taken = {position for _, position in given}
     free = {i: name for i, name in enumerate(names) if i not in taken}
-    candidates, rivals = {}, {}
+    candidates, duplicates = {}, {}
     for role in ROLES:
-        ranked = sorted((rank, i) for i, name in free.items() if (rank := _rank(role, name)))
+        ranked = sorted((rank, i) for i, name in free.items() if (rank := _rank(role, name)) is not None)
         candidates[role] = [i for _, i in ranked]
-        rivals[role] = [i for rank, i in ranked[1:] if rank == ranked[0][0]]
-    if not all(candidates[role] for role in PRICES[:3]):
-        candidates |= _with_affix(free)
+        duplicates[role] = [i for rank, i in ranked[1:] if rank == ranked[0][0]]
+    if not all(candidates[role] for role in ("open", "high", "low")):
+        candidates |= _prices_with_affix(free)
 
-    # "Volume BTC" and "Volume USDT": the values tell which is the amount.
-    known = {i for positions in candidates.values() for i in positions}
-    in_units = [
-        i
-        for i, words in ((i, _words(name)) for i, name in free.items() if i not in known)
-        if len(words) == 2 and words[0] in ("volume", "vol") and not _NOT_A_UNIT.search(words[1])
-    ]
-    volumes = candidates["volume"] + in_units
-    doubtful = {i for i in candidates["amount"] if _keys(names[i])[-1] in _DOUBTFUL} | set(volumes[1:])
-    candidates |= {"volume": volumes, "amount": candidates["amount"] + volumes[1:]}
+    # Of "Volume BTC" and "Volume USDT", only the values tell which is the amount. So every volume after the first is
+    # also an uncertain candidate for the amount.
+    matched = set().union(*candidates.values())
+    volumes = candidates["volume"] + [i for i, name in free.items() if i not in matched and _is_volume_in_unit(name)]
+    uncertain = {i for i in candidates["amount"] if _keys(names[i])[-1] in _UNCERTAIN_AMOUNTS} | set(volumes[1:])
+    candidates["volume"] = volumes
+    candidates["amount"] = candidates["amount"] + volumes[1:]
 
-    for role, position in by_hand:
-        candidates[role], rivals[role] = [] if position is None else [position], []
-    candidates["time"] = [i for i in candidates["time"] if [i] != candidates["timestamp"][:1]]
-    return Match(candidates, rivals, frozenset(doubtful), frozenset(role for role, _ in by_hand))
+    for role, position in given:
+        candidates[role] = [] if position is None else [position]
+        duplicates[role] = []
+    # A column called "time" is the time of day only if another column is the timestamp.
+    candidates["time"] = [i for i in candidates["time"] if i not in candidates["timestamp"][:1]]
+    return Match(candidates, duplicates, frozenset(uncertain), frozenset(role for role, _ in given))
 
 
-def _with_affix(names: dict[int, str]) -> dict[str, list[int]]:
-    """Four prices that share a prefix or a suffix: AAPL.Open, or BidOpen. Of several sets, only mid or bid is taken."""
-    sets: dict[str, dict[str, list[int]]] = {}
+def _is_volume_in_unit(name: str) -> bool:
+    words = _words(name)
+    return len(words) == 2 and words[0] in ("volume", "vol") and not _NOT_A_UNIT.search(words[1])
+
+
+def _prices_with_affix(names: dict[int, str]) -> dict[str, list[int]]:
+    """Return the candidates among four prices that share a prefix or a suffix, such as AAPL.Open or BidOpen.
+
+    If there are several such sets, the mid prices are taken, or else the bids, or else none.
+    """
+    by_affix: dict[str, dict[str, list[int]]] = {}
     for i, name in names.items():
         words = _words(name)
-        for word, rest in ((words[-1], words[:-1]), (words[0], words[1:])) if len(words) > 1 else ():
-            if word in _PRICE_WORDS:
-                sets.setdefault("".join(rest), {})[_PRICE_WORDS[word]] = [i]
-    whole = {affix: roles for affix, roles in sets.items() if all(role in roles for role in PRICES)}
-    return next(iter(whole.values())) if len(whole) == 1 else whole.get("mid", whole.get("bid", {}))
+        if len(words) < 2:
+            continue
+        for word, affix in ((words[-1], words[:-1]), (words[0], words[1:])):
+            if word in _AFFIXED_WORDS:
+                by_affix.setdefault("".join(affix), {})[_AFFIXED_WORDS[word]] = [i]
+    complete = {affix: roles for affix, roles in by_affix.items() if roles.keys() >= set(PRICES)}
+    if len(complete) == 1:
+        return next(iter(complete.values()))
+    return complete.get("mid", complete.get("bid", {}))

@@ -1,24 +1,31 @@
-"""What every source is turned into first: named columns of whatever it holds."""
+"""The form that every source is opened as: named columns of whatever types it holds."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from kronos_rt.data.clock import zone_info
-from kronos_rt.errors import DataError, OptionError
-from kronos_rt.io.readers.names import count_known
+from kronos_rt.errors import OptionError
 
-Column: TypeAlias = np.ndarray | pa.ChunkedArray  # NumPy for plain numbers and naive times, Arrow for the rest
+# Plain numbers and times with no zone may be NumPy arrays. Everything else is Arrow.
+Column: TypeAlias = np.ndarray | pa.ChunkedArray
+
+_PARALLEL_ROWS = 200_000  # On shorter columns, starting threads takes longer than it saves.
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user says of the data. See `read_bars`."""
+    """The options of `read_bars`, which describes each of them.
+
+    Raises:
+        OptionError: if a zone is unknown, or `decimal` or `columns` is not of the form that it must have.
+    """
 
     columns: Mapping[Any, Any] | None = None
     timezone: str | None = None
@@ -40,49 +47,109 @@ class ReadOptions:
 
 @dataclass
 class Sheet:
-    """Columns are fetched on request, so unused ones cost nothing."""
+    """A source's columns. They are fetched on request, so unused ones cost nothing.
+
+    Attributes:
+        names: the name of each column.
+        column: returns the column at a position.
+        locate: returns where the user can find a row, such as "line 12".
+        has_header: False if the names are only positions.
+        symbols: the symbol of each column, if symbols stand side by side; "" for a column that they share.
+        decimal: the decimal mark that the source's cells show, if they show one.
+        default_decimal: the mark to assume for a number such as 1.234, or None if it is ambiguous in this source.
+        skipped: the number of lines that were not rows of the table, such as footers.
+    """
 
     names: Sequence[str]
     column: Callable[[int], Column]
-    locate: Callable[[int], str] = "row {}".format  # a row's place, as its owner would look it up
-    headed: bool = True  # False where the names are only positions
-    symbols: Sequence[str] | None = None  # of each column, where symbols stand side by side
-    decimal: str | None = None  # the decimal mark that the source's other cells show
-    usual_decimal: str | None = "."  # the one to assume of 1.234, if any
-    skipped: int = 0  # lines that were no rows of the table
+    locate: Callable[[int], str] = "row {}".format
+    has_header: bool = True
+    symbols: Sequence[str] | None = None
+    decimal: str | None = None
+    default_decimal: str | None = "."
+    skipped: int = 0
 
 
-def arrow(column: Column) -> pa.ChunkedArray:
-    """A column in Arrow's form."""
+class BarColumns(NamedTuple):
+    """The columns of a sheet that make up bars.
+
+    Attributes:
+        numbers: the prices, and any volume, amount, adj_close and pre_close, as float64 by role.
+        timestamp: the dates or timestamps, as the source has them.
+        time: the times of day, if they have a column of their own.
+        symbol: the symbols, if there are any.
+        names: what the source calls each role.
+    """
+
+    numbers: dict[str, np.ndarray]
+    timestamp: Column
+    time: Column | None
+    symbol: Column | None
+    names: dict[str, str]
+
+
+def to_arrow(column: Column) -> pa.ChunkedArray:
+    """Return `column` as an Arrow array, with null for NaN."""
     return pa.chunked_array([pa.array(column, from_pandas=True)]) if isinstance(column, np.ndarray) else column
 
 
-def joined(column: pa.ChunkedArray) -> np.ndarray:
-    """Numbers in one array. Joined by NumPy, they are memory that a frame can keep without a second copy."""
+def to_numpy(column: pa.ChunkedArray) -> np.ndarray:
+    """Return an Arrow column of numbers as one NumPy array.
+
+    NumPy joins the chunks, not Arrow, so that a frame can own the result without a second copy.
+    """
     chunks = [chunk.to_numpy(zero_copy_only=False) for chunk in column.chunks]
     return chunks[0] if len(chunks) == 1 else np.concatenate(chunks)
 
 
 def for_columns(work: Callable[[Any], np.ndarray], columns: Mapping[str, Any], rows: int) -> dict[str, np.ndarray]:
-    """Do the same to each column; to long ones, on as many cores as Arrow reads with."""
-    if rows < 200_000:
+    """Apply a function to each value of a mapping, and return the results under the same keys.
+
+    Args:
+        work: the function.
+        columns: the values.
+        rows: how many rows each call processes. For many rows, the calls run on as many threads as Arrow uses.
+    """
+    if rows < _PARALLEL_ROWS:
         return {name: work(column) for name, column in columns.items()}
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
         return dict(zip(columns, pool.map(work, columns.values()), strict=True))
 
 
+def rows_to_convert(column: Column) -> int:
+    """Return the `rows` for `for_columns` when turning columns like this into floats. NumPy's need next to no work."""
+    return 0 if isinstance(column, np.ndarray) else len(column)
+
+
 def is_text(column: Column) -> bool:
+    """Return whether `column` holds strings."""
     return not isinstance(column, np.ndarray) and column.type in (pa.string(), pa.large_string())
 
 
+def holds_times(column: Column) -> bool:
+    """Return whether `column` has a date or timestamp type."""
+    if isinstance(column, np.ndarray):
+        return column.dtype.kind == "M"
+    return pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)
+
+
+def holds_numbers(column: Column) -> bool:
+    """Return whether `column` has an integer or floating-point type."""
+    if isinstance(column, np.ndarray):
+        return column.dtype.kind in "fiu"
+    return pa.types.is_floating(column.type) or pa.types.is_integer(column.type)
+
+
 def cell_text(cell: Any) -> str:
-    """A Python value as a text file would have it."""
-    if isinstance(cell, float) and cell.is_integer():  # a workbook has no integers, nor has a column with a NaN
+    """Return the Python value `cell` as a text file would have it."""
+    # Whole numbers arrive as floats from a workbook, and from any column that has a NaN.
+    if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
     return "" if cell is None or cell is pd.NaT else str(cell)
 
 
-def _plain(column: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+def plain_arrow(column: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
+    """Return `column` in a type that Arrow's compute functions all take: no dictionary, string view or null type."""
     column = pa.chunked_array([column]) if isinstance(column, pa.Array) else column
     if pa.types.is_dictionary(column.type):
         return column.cast(column.type.value_type)
@@ -90,64 +157,14 @@ def _plain(column: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def to_column(values: pd.Series | pd.Index) -> Column:
-    """A frame's column or index. Mixed Python objects become text, which the parsers read cell by cell."""
-    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "fiuM":
+    """Return a pandas column or index as a `Column`. Mixed Python objects become text, to be parsed like a file's."""
+    dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "fiuM":
         return values.to_numpy()
-    if isinstance(values.dtype, pd.PeriodDtype):
+    if isinstance(dtype, pd.PeriodDtype):
         return pd.PeriodIndex(values).to_timestamp().to_numpy()
-    if values.dtype != object or pd.api.types.infer_dtype(values) in ("string", "integer", "floating", "empty"):
-        try:
-            return _plain(pa.array(values, from_pandas=True))
-        except (pa.ArrowException, OverflowError):
-            pass
+    holds_objects = pd.api.types.is_object_dtype(dtype)
+    if not holds_objects or pd.api.types.infer_dtype(values) in ("string", "integer", "floating", "empty"):
+        with suppress(pa.ArrowException, OverflowError):
+            return plain_arrow(pa.array(values, from_pandas=True))
     return pa.chunked_array([[cell_text(cell) or None for cell in values]], pa.string())
-
-
-def from_pandas(frame: pd.DataFrame) -> Sheet:
-    labels, index, width = frame.columns.tolist(), frame.index, frame.shape[1]
-    names, symbols = [str(label) for label in labels], None
-    if frame.columns.nlevels == 2:  # prices by symbol, either way up
-        levels = [[str(label[level]) for label in labels] for level in (0, 1)]
-        names, others = sorted(levels, key=count_known, reverse=True)
-        symbols = [other if name else "" for name, other in zip(names, others, strict=True)]
-        names = [name or other for name, other in zip(names, others, strict=True)]
-    if not isinstance(index, pd.RangeIndex):
-        # An index that repeats a column is only a copy of it.
-        names += ["" if name is None or name in labels else str(name) for name in index.names]
-        symbols = symbols and symbols + [""] * index.nlevels
-    unique = frame.columns.is_unique
-
-    def column(i: int) -> Column:
-        if i >= width:
-            return to_column(index.get_level_values(i - width))
-        return to_column(frame[labels[i]] if unique else frame.iloc[:, i])
-
-    def locate(row: int) -> str:
-        label = index[row]
-        return f"row {row}" if isinstance(label, int | np.integer) and label == row else f"row {row} (index {label})"
-
-    return Sheet(names, column, locate, labels != list(range(width)), symbols)
-
-
-def from_arrow(table: pa.Table) -> Sheet:
-    if len((table.schema.pandas_metadata or {}).get("column_indexes", ())) > 1:
-        return from_pandas(table.to_pandas())
-    return Sheet(table.column_names, lambda i: _plain(table.column(i)))
-
-
-def from_frame(frame: Any) -> Sheet:
-    """A pandas or Polars frame, an Arrow table, or a dict of columns."""
-    if isinstance(frame, pd.DataFrame):
-        return from_pandas(frame)
-    if hasattr(frame, "collect"):  # a lazy Polars frame
-        frame = frame.collect()
-    try:
-        if hasattr(frame, "to_arrow"):
-            return from_arrow(pa.table(frame.to_arrow()))
-        if hasattr(frame, "__arrow_c_stream__") and not isinstance(frame, pd.Series):
-            return from_arrow(pa.table(frame))
-        if isinstance(frame, Mapping):
-            return from_pandas(pd.DataFrame(frame))
-    except (ValueError, TypeError) as error:
-        raise DataError(f"this {type(frame).__name__} is not a table of bars: {error}") from None
-    raise DataError(f"bars must be a file, a pandas or Polars frame or an Arrow table, not {type(frame).__name__}")

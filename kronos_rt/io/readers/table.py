@@ -1,6 +1,6 @@
 """Parsed rows, checked and put in order: by symbol, then by time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,39 +17,66 @@ from kronos_rt.io.readers.sheet import for_columns
 
 
 class Fault(NamedTuple):
-    """A symbol's earliest row that can't be used. It need not stop the other symbols."""
+    """A symbol's earliest row that can't be used. Other symbols are not affected by it.
+
+    Attributes:
+        instant: the row's time.
+        rows: the row, after the one that it conflicts with if there is one.
+        problem: the message, with a {} for the location of each row. Finding a file's line is slow, so that waits
+            until `Table.explain` is called.
+    """
 
     instant: int
     rows: tuple[int, ...]
-    problem: str  # with a {} for the place of each row, which can be slow to find
+    problem: str
 
 
 @dataclass
 class Table:
-    """Bars, sorted and unique."""
+    """Bars, sorted by symbol and time, with no duplicates.
+
+    Attributes:
+        symbols: the symbols in order of first appearance, or None if the source names none.
+        bounds: symbol i has the rows `bounds[i]:bounds[i + 1]`.
+        instants: each row's time, as in `Series`.
+        zone: the time zone, if there is one.
+        numbers: float64 columns, by role.
+        faults: the fault of each symbol that has one, by the symbol's position.
+        dropped: the number of rows left out for lack of usable prices.
+        locate: returns where the user can find one of a fault's rows.
+    """
 
     symbols: list[str] | None
-    bounds: np.ndarray  # symbol i has rows bounds[i]:bounds[i + 1]
+    bounds: np.ndarray
     instants: np.ndarray
     zone: str | None
     numbers: dict[str, np.ndarray]
-    faults: dict[int, Fault]  # by symbol
-    dropped: int  # rows without prices
-    source: Rows
+    faults: dict[int, Fault]
+    dropped: int
+    locate: Callable[[int], str]
 
     def explain(self, fault: Fault) -> str:
-        return fault.problem.format(*map(self.source.locate, fault.rows))
+        """Return the message of `fault`, with its lines or rows."""
+        return fault.problem.format(*map(self.locate, fault.rows))
 
     def series(self) -> list[Series]:
+        """Return a view of each symbol's bars, in the order of `symbols`. One may be empty."""
         unknown = np.broadcast_to(np.nan, self.instants.shape)
-        columns = [self.numbers.get(name, unknown) for name in COLUMNS]
-        whole = Series(None, self.instants, columns, self.zone, *map(self.numbers.get, ("adj_close", "pre_close")))
+        whole = Series(
+            symbol=None,
+            instants=self.instants,
+            columns=[self.numbers.get(name, unknown) for name in COLUMNS],
+            zone=self.zone,
+            adj_close=self.numbers.get("adj_close"),
+            pre_close=self.numbers.get("pre_close"),
+        )
         if self.symbols is None:
             return [whole]
         bounds = pairwise(self.bounds.tolist())
         return [whole.cut(*rows)._replace(symbol=symbol) for symbol, rows in zip(self.symbols, bounds, strict=True)]
 
     def to_frame(self) -> pd.DataFrame:
+        """Return the frame that `read_bars` describes. It shares no memory with the source."""
         columns = {"timestamp": timestamps(self.instants, self.zone)}
         columns |= {name: _owned(array) for name, array in self.numbers.items()}
         if self.symbols is not None:
@@ -59,85 +86,137 @@ class Table:
 
 
 def labels(texts: Sequence[str | None], codes: np.ndarray) -> pd.api.extensions.ExtensionArray:
-    """A column of text, from its distinct values and each row's position among them."""
+    """Return a pandas column of text, given its distinct `texts` and each row's position among them in `codes`."""
     return pa.array(texts, pa.large_string()).take(codes).to_pandas().array
 
 
 def timestamps(instants: np.ndarray, zone: str | None) -> pd.DatetimeIndex:
-    """Instants as pandas holds them."""
-    kind = "M8[ns]" if zone is None else pd.DatetimeTZDtype("ns", zone_info(zone))
-    return pd.DatetimeIndex(_owned(instants), dtype=kind, copy=False)
+    """Return `instants` as pandas timestamps in `zone`."""
+    dtype = "M8[ns]" if zone is None else pd.DatetimeTZDtype("ns", zone_info(zone))
+    return pd.DatetimeIndex(_owned(instants), dtype=dtype, copy=False)
 
 
 def _owned(array: np.ndarray) -> np.ndarray:
-    """A view of the caller's frame or of Arrow's memory is copied: a new frame must be free to change."""
+    """Copy a view of the caller's frame or of Arrow's memory, so that the new frame is safe to change."""
     return array if array.flags.writeable and array.flags.owndata else array.copy()
 
 
 def build_table(rows: Rows, drop_partial: bool) -> Table:
-    """Sort rows and collapse identical ones. One that lacks only some prices is dropped, or else is a fault."""
-    instants, numbers = rows.instants, rows.numbers
+    """Sort rows, collapse identical ones, and record each symbol's earliest fault.
+
+    Args:
+        rows: the parsed rows.
+        drop_partial: whether a row that lacks only some prices is just dropped. If not, it is also a fault.
+
+    Raises:
+        DataError: if no row has all four prices, or the highs and lows are swapped.
+    """
     codes = rows.codes if rows.symbols and len(rows.symbols) > 1 else None
     faults: dict[int, Fault] = {}
-    order: np.ndarray | None = None  # the rows that stay, if not all in the source's order
-    dropped = rows.dropped
-
-    def note(culprits: np.ndarray, problem: str, others: np.ndarray | None = None) -> None:
-        earliest = np.argsort(instants[culprits], kind="stable")
-        owners = np.zeros(len(culprits), int) if codes is None else codes[culprits[earliest]]
-        for owner, at in zip(*np.unique(owners, return_index=True), strict=True):
-            row = int(culprits[earliest[at]])
-            if owner not in faults or instants[row] < faults[owner].instant:
-                places = (row,) if others is None else (int(others[earliest[at]]), row)
-                when = format_instant(instants[row], rows.zone)
-                faults[int(owner)] = Fault(int(instants[row]), places, problem.replace("{when}", when))
-
-    unusable = None
-    for role, values in numbers.items():
-        if (role in PRICES and rows.finite) or not (role in PRICES or np.isinf(values).any()):
-            continue
-        place = "{}, column " + repr(rows.names.get(role, role)).replace("{", "{{").replace("}", "}}")
-        wrong = np.isinf(values)
-        note(np.flatnonzero(wrong), place + ": the value is infinite")
-        if role in PRICES:
-            if not drop_partial:
-                note(np.flatnonzero(np.isnan(values)), place + ": the price is NaN; read_bars(frame) drops such rows")
-            wrong |= np.isnan(values)
-        unusable = wrong if unusable is None else unusable | wrong
-    if unusable is not None and unusable.any():
-        order = np.flatnonzero(~unusable)
-        dropped += len(instants) - len(order)
+    # `order` lists the rows that stay. None stands for all of them as they are, which saves copying every column.
+    order = _usable_rows(rows, drop_partial, faults)
+    dropped = rows.dropped if order is None else rows.dropped + len(rows.instants) - len(order)
 
     def kept(array: np.ndarray) -> np.ndarray:
         return array if order is None else array[order]
 
-    if not _is_increasing(kept(instants), None if codes is None else kept(codes)):
-        sorting = _sorting(kept(instants), None if codes is None else kept(codes))
-        order = sorting if order is None else order[sorting]
-        times = instants[order]
-        twins = np.flatnonzero(times[1:] == times[:-1])
-        if codes is not None:
-            twins = twins[codes[order[twins]] == codes[order[twins + 1]]]
-        first, second = order[twins], order[twins + 1]
-        differ = np.zeros(len(twins), bool)
-        for values in numbers.values():
-            differ |= (values[first] != values[second]) & ~(np.isnan(values[first]) & np.isnan(values[second]))
-        if differ.any():
-            note(second[differ], "{} and {} are different bars at {when}" + _hint(rows, first[differ]), first[differ])
-        order = np.delete(order, twins + 1) if len(twins) else order
+    usable_instants = kept(rows.instants)
+    usable_codes = None if codes is None else kept(codes)
+    if not _is_increasing(usable_instants, usable_codes):
+        sorting = _sorting(usable_instants, usable_codes)
+        del usable_instants, usable_codes  # They may be large copies.
+        order = _without_duplicates(rows, sorting if order is None else order[sorting], faults)
 
-    table = for_columns(kept, numbers, 0 if order is None else len(order))
-    if np.count_nonzero(table["high"][-200:] < table["low"][-200:]) > 0.8 * len(table["low"][-200:]):
+    numbers = for_columns(kept, rows.numbers, 0 if order is None else len(order))
+    highs, lows = numbers["high"][-200:], numbers["low"][-200:]
+    if np.count_nonzero(highs < lows) > 0.8 * len(lows):
         raise DataError(f"{rows.names['high']!r} is below {rows.names['low']!r}: name the right columns in `columns`")
-    count = len(table["close"])
+    count = len(numbers["close"])
     if not count and not faults:
         raise DataError("there are no bars: no row has all four prices")
-    numbering = np.arange(len(rows.symbols or ()) + 1, dtype=np.int32)
-    bounds = np.array([0, count]) if codes is None else kept(codes).searchsorted(numbering)
-    return Table(rows.symbols, bounds, kept(instants), rows.zone, table, faults, dropped, rows)
+    if codes is None:
+        bounds = np.array([0, count])
+    else:
+        bounds = kept(codes).searchsorted(np.arange(len(rows.symbols or ()) + 1, dtype=np.int32))
+    return Table(
+        symbols=rows.symbols,
+        bounds=bounds,
+        instants=kept(rows.instants),
+        zone=rows.zone,
+        numbers=numbers,
+        faults=faults,
+        dropped=dropped,
+        locate=rows.locate,
+    )
+
+
+def _record_faults(
+    faults: dict[int, Fault], rows: Rows, bad: np.ndarray, problem: str, conflicts: np.ndarray | None = None
+) -> None:
+    """Record each symbol's earliest bad row in `faults`, unless the symbol has an earlier fault.
+
+    Args:
+        faults: the faults so far.
+        rows: all rows.
+        bad: the positions of the bad rows.
+        problem: the message for `Fault`, in which {when} stands for the row's time.
+        conflicts: the row that each bad row conflicts with, if that is the problem.
+    """
+    by_time = np.argsort(rows.instants[bad], kind="stable")
+    codes = np.zeros(len(bad), int) if rows.codes is None else rows.codes[bad[by_time]]
+    symbols, first_seen = np.unique(codes, return_index=True)
+    for symbol, earliest in zip(symbols.tolist(), by_time[first_seen], strict=True):
+        row = int(bad[earliest])
+        instant = int(rows.instants[row])
+        if symbol not in faults or instant < faults[symbol].instant:
+            involved = (row,) if conflicts is None else (int(conflicts[earliest]), row)
+            faults[symbol] = Fault(instant, involved, problem.replace("{when}", format_instant(instant, rows.zone)))
+
+
+def _usable_rows(rows: Rows, drop_partial: bool, faults: dict[int, Fault]) -> np.ndarray | None:
+    """Return the rows with no infinity and no missing price, or None if all are so. The others go into `faults`."""
+    unusable = None
+    for role, values in rows.numbers.items():
+        is_price = role in PRICES
+        if is_price and rows.all_finite:
+            continue
+        wrong = np.isinf(values)
+        if not is_price and not wrong.any():
+            continue
+        # The message goes through `str.format` later, so braces in the column's name are doubled.
+        where = "{}, column " + repr(rows.names.get(role, role)).replace("{", "{{").replace("}", "}}")
+        _record_faults(faults, rows, np.flatnonzero(wrong), where + ": the value is infinite")
+        if is_price:
+            missing = np.isnan(values)
+            if not drop_partial:
+                problem = where + ": the price is NaN; read_bars(frame) drops such rows"
+                _record_faults(faults, rows, np.flatnonzero(missing), problem)
+            wrong |= missing
+        unusable = wrong if unusable is None else unusable | wrong
+    return np.flatnonzero(~unusable) if unusable is not None and unusable.any() else None
+
+
+def _without_duplicates(rows: Rows, order: np.ndarray, faults: dict[int, Fault]) -> np.ndarray:
+    """Keep the first of the sorted rows `order` for each symbol and instant. Those that differ go into `faults`."""
+    instants = rows.instants[order]
+    repeats = np.flatnonzero(instants[1:] == instants[:-1])
+    if rows.codes is not None:
+        repeats = repeats[rows.codes[order[repeats]] == rows.codes[order[repeats + 1]]]
+    if not len(repeats):
+        return order
+    first, second = order[repeats], order[repeats + 1]
+    differ = np.zeros(len(repeats), bool)
+    for values in rows.numbers.values():
+        both_missing = np.isnan(values[first]) & np.isnan(values[second])
+        differ |= (values[first] != values[second]) & ~both_missing
+    if differ.any():
+        problem = "{} and {} are different bars at {when}" + _conflict_hint(rows, first[differ])
+        _record_faults(faults, rows, second[differ], problem, conflicts=first[differ])
+    return np.delete(order, repeats + 1)
 
 
 def _is_increasing(instants: np.ndarray, codes: np.ndarray | None) -> bool:
+    """Return whether rows are already sorted by symbol and time, with no duplicates."""
     later = instants[1:] > instants[:-1]
     if codes is None:
         return bool(later.all())
@@ -145,7 +224,11 @@ def _is_increasing(instants: np.ndarray, codes: np.ndarray | None) -> bool:
 
 
 def _sorting(instants: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
-    """The stable order by symbol and time. Stable sorts take sorted or reversed runs, and short codes, in one pass."""
+    """Return the stable order by symbol and time.
+
+    NumPy's stable sort takes linear time on sorted or reversed runs, and on integers of up to 16 bits. That is why
+    the codes are narrowed, and the two keys are sorted one after the other.
+    """
     if codes is None:
         return np.argsort(instants, kind="stable")
     codes = codes.astype(np.min_scalar_type(codes.max()))
@@ -155,10 +238,10 @@ def _sorting(instants: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
     return order[np.argsort(codes[order], kind="stable")]
 
 
-def _hint(rows: Rows, twins: np.ndarray) -> str:
-    """The likely cause of conflicting bars."""
-    if len(twins) > 0.3 * len(rows.instants):
+def _conflict_hint(rows: Rows, conflicting: np.ndarray) -> str:
+    """Return the likely cause of conflicting rows as the end of a message, or "" if none is likely."""
+    if len(conflicting) > 0.3 * len(rows.instants):
         return "; if another column holds the symbol or the time of day, name it in `columns`"
-    if rows.zone is None and rows.instants[twins[0]] // HOUR % 24 in (1, 2, 3):
+    if rows.zone is None and rows.instants[conflicting[0]] // HOUR % 24 in (1, 2, 3):
         return "; if the clocks went back then, set `timezone` to the data's zone"
     return ""

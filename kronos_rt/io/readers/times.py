@@ -5,253 +5,330 @@ from collections.abc import Callable
 from contextlib import suppress
 from operator import call
 from typing import NamedTuple
-from zoneinfo import available_timezones
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from kronos_rt.data.clock import DAY, HOUR, MINUTE, SECOND, from_wall, offset_at, offset_name, offsets_at, to_wall
+from kronos_rt.data.clock import DAY, HOUR, MINUTE, SECOND, from_wall, to_wall
 from kronos_rt.errors import DataError
 from kronos_rt.io.readers.dates import COMPACT, DATE_AND_CLOCK, ORDERS, is_timestamp, read_clock, read_date
-from kronos_rt.io.readers.sheet import Column, ReadOptions, arrow, for_columns, is_text, joined
+from kronos_rt.io.readers.sheet import Column, ReadOptions, for_columns, holds_numbers, is_text, to_arrow, to_numpy
+from kronos_rt.io.readers.zones import find_zone, second_occurrences
 
 _UNITS = {"s": SECOND, "ms": 10**6, "us": 1000, "ns": 1}
-_LIMIT = 9_200_000_000 * SECOND  # int64 nanoseconds reach from 1678 to 2261
+# An epoch below the first bound is in seconds, below the second in milliseconds, and so on. Each unit then has a
+# range of its own for all years from 1973 on.
+_EPOCH_BOUNDS = np.array([10**11, 10**14, 10**17])
+_EPOCH_UNITS = np.array(list(_UNITS.values()))
+_LIMIT = 9_200_000_000 * SECOND  # int64 nanoseconds reach from 1678 to 2261.
 _YEAR = 365 * DAY
-_EXCEL_EPOCH = 25569  # 1970 as a spreadsheet's day number
-_MARKET_ZONES = (
-    "America/New_York America/Chicago Europe/London Europe/Berlin Europe/Athens America/Los_Angeles America/Denver "
-    "Australia/Sydney Pacific/Auckland America/Sao_Paulo Europe/Moscow Asia/Jerusalem"
-)
 
 
 class Times(NamedTuple):
-    instants: np.ndarray  # int64 nanoseconds: UTC if there is a zone, else the wall clock
+    """Parsed timestamps.
+
+    Attributes:
+        instants: int64 nanoseconds since 1970. They are UTC if there is a zone, or else the wall clock.
+        zone: an IANA name or a fixed offset, if the timestamps have one.
+    """
+
+    instants: np.ndarray
     zone: str | None
 
 
 class TimeReader(NamedTuple):
-    """Reads one column, and names it and the row in errors."""
+    """Reads one column of times. Its errors name the column and the row.
+
+    Attributes:
+        name: the column's name.
+        locate: returns where the user can find a row.
+        options: the user's options, of which `dayfirst` and `timezone` are used.
+    """
 
     name: str
     locate: Callable[[int], str]
     options: ReadOptions
 
-    def fail(self, row: int, problem: str) -> DataError:
-        return DataError(f"{self.locate(int(row))}, column {self.name!r}: {problem}")
-
     def read(self, column: Column) -> Times:
+        """Return the times in `column`. A date or timestamp type is taken as it is; text and numbers are parsed.
+
+        Raises:
+            DataError: if a timestamp is missing, unreadable, ambiguous or out of range.
+        """
         if isinstance(column, np.ndarray) and column.dtype.kind == "M":
-            return Times(self._scale(column.view(np.int64), _UNITS[np.datetime_data(column.dtype)[0]]), None)
-        column = arrow(column)
+            unit, _ = np.datetime_data(column.dtype)
+            return Times(self._to_nanoseconds(column.view(np.int64), _UNITS[unit]), None)
+        column = to_arrow(column)
         if column.null_count:
-            raise self.fail(pc.index(column.is_null(), True).as_py(), "the timestamp is missing")
+            raise self._error(pc.index(column.is_null(), True).as_py(), "the timestamp is missing")
         if pa.types.is_date(column.type):
             column = column.cast(pa.timestamp("ms"))
         if pa.types.is_timestamp(column.type):
-            return Times(self._scale(joined(column.cast(pa.int64())), _UNITS[column.type.unit]), column.type.tz)
+            ticks = to_numpy(column.cast(pa.int64()))
+            return Times(self._to_nanoseconds(ticks, _UNITS[column.type.unit]), column.type.tz)
         if is_text(column):
             return self._from_text(column)
-        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-            return self._from_numbers(joined(column))
+        if holds_numbers(column):
+            return self._from_numbers(to_numpy(column))
         raise DataError(f"column {self.name!r} holds {column.type}, not timestamps")
 
     def with_clock(self, dates: Times, column: Column) -> Times:
-        """Dates joined with this column's times of day. A column of whole timestamps stands alone."""
-        walls = to_wall(dates.instants, dates.zone)
-        if (walls % DAY).any():
+        """Add a column of times of day to dates.
+
+        Args:
+            dates: the dates, from another column. If they have times of day already, they are returned as they are.
+            column: the times of day. If it holds whole timestamps, they are returned in place of the dates.
+
+        Raises:
+            DataError: if a time can't be read.
+        """
+        midnights = to_wall(dates.instants, dates.zone)
+        if (midnights % DAY).any():
             return dates
-        cells = arrow(column)
+        cells = to_arrow(column)
         if cells.null_count == len(cells):
             return dates
         if pa.types.is_duration(cells.type):
-            times = cells.cast(pa.duration("ns")).cast(pa.int64()).to_numpy()
-            return Times(from_wall(walls + times, dates.zone)[0], dates.zone)
-        texts, codes = _distinct(pc.fill_null(cells.cast(pa.string()), ""))
-        if is_timestamp(texts[0]) and not (texts[0].isdigit() and len(texts[0]) <= 9) and texts[0][:2] != "0.":
-            return self.read(column)
-        if all(text.isdigit() for text in texts):  # 930, 93000 or 93000000
-            width = next(width for width in (2, 4, 6, 9, 99) if max(map(len, texts)) <= width)
-            padded = [text.zfill(width).ljust(9, "0") for text in texts]
-            texts = [f"{text[:2]}:{text[2:4]}:{text[4:6]}.{text[6:]}" for text in padded]
-        whole = self._join(walls, texts, codes)
-        return whole if whole.zone else Times(from_wall(whole.instants, dates.zone)[0], dates.zone)
+            walls = midnights + cells.cast(pa.duration("ns")).cast(pa.int64()).to_numpy()
+        else:
+            texts, codes = _distinct(pc.fill_null(cells.cast(pa.string()), ""))
+            if _is_whole_timestamp(texts[0]):
+                return self.read(column)
+            if all(text.isdigit() for text in texts):
+                texts = _with_colons(texts)
+            times = self._add_clocks(midnights, texts, codes)
+            if times.zone:
+                return times
+            walls = times.instants
+        instants, _, _ = from_wall(walls, dates.zone)
+        return Times(instants, dates.zone)
 
-    def _scale(self, ticks: np.ndarray, unit: int) -> np.ndarray:
+    def localise(self, walls: np.ndarray, zone: str, symbols: np.ndarray | None = None) -> np.ndarray:
+        """Return wall times as instants. In the hour that clocks repeat, the rows' order tells the two passes apart.
+
+        Args:
+            walls: the wall times, in the source's order.
+            zone: the clock that they are on.
+            symbols: each row's symbol as a number, if there are symbols.
+
+        Raises:
+            DataError: if the zone's clock skips one of the times.
+        """
+        instants, later, exists = from_wall(walls, zone)
+        # Some zones skip midnight, which is still a valid label for a daily bar.
+        skipped = ~exists & (walls % DAY > 0)
+        if skipped.any():
+            raise self._error(skipped.argmax(), f"clocks in {zone} skip this time, so the data is on another clock")
+        ambiguous = np.flatnonzero(instants != later)
+        if len(ambiguous):
+            rows = second_occurrences(walls, ambiguous, symbols)
+            instants[rows] = later[rows]
+        return instants
+
+    def _error(self, row: int | np.integer, problem: str) -> DataError:
+        return DataError(f"{self.locate(int(row))}, column {self.name!r}: {problem}")
+
+    def _to_nanoseconds(self, ticks: np.ndarray, unit: int) -> np.ndarray:
+        """Return times that count `unit` nanoseconds each as int64 nanoseconds, after checking their range."""
         limit = _LIMIT // unit
         if not -limit < ticks.min() <= ticks.max() < limit:
             row = np.flatnonzero(~((ticks > -limit) & (ticks < limit)))[0]
-            missing = ticks[row] == np.iinfo(np.int64).min
-            raise self.fail(row, "the timestamp is " + ("missing" if missing else "outside the years 1678 to 2261"))
-        if ticks.dtype.kind == "f":  # a float holds an epoch to about a microsecond
+            if ticks[row] == np.iinfo(np.int64).min:  # This is NumPy's NaT.
+                raise self._error(row, "the timestamp is missing")
+            raise self._error(row, "the timestamp is outside the years 1678 to 2261")
+        if ticks.dtype.kind == "f":
+            # A float holds an epoch to about a microsecond, so the fraction is rounded to that.
             whole = np.floor(ticks)
             return whole.astype(np.int64) * unit + np.round((ticks - whole) * unit, -3).astype(np.int64)
         return ticks if unit == 1 else ticks * unit
 
     def _from_numbers(self, numbers: np.ndarray) -> Times:
+        """Read a spreadsheet's day numbers, digits such as 20240102, or epochs. Their size tells which they are."""
         numbers = numbers.astype(np.float64 if numbers.dtype.kind == "f" else np.int64, copy=False)
         low, high = numbers.min(), numbers.max()
-        if low >= 10_000 and high < 80_000:  # a spreadsheet's days
-            return Times(np.round((numbers - _EXCEL_EPOCH) * 86400).astype(np.int64) * SECOND, None)
-        for digits in (8, 10, 12, 14, 17):  # 20240102, and on to its milliseconds
-            if 1900 * 10 ** (digits - 4) <= np.median(numbers[:99]) < 2100 * 10 ** (digits - 4):
+        if low >= 10_000 and high < 80_000:  # As a spreadsheet's days, these are the years 1927 to 2119.
+            times = pd.to_datetime(numbers, unit="D", origin="1899-12-30").round("s")
+            return Times(times.to_numpy("M8[ns]").view(np.int64), None)
+        typical = np.median(numbers[:99])
+        for digits in (8, 10, 12, 14, 17):  # These end at the day, hour, minute, second and millisecond.
+            if 1900 * 10 ** (digits - 4) <= typical < 2100 * 10 ** (digits - 4):
                 try:
                     return Times(self._from_digits(numbers.astype(np.int64), digits), None)
                 except DataError:
-                    if digits not in (10, 12):  # those two lengths are also epochs
+                    if digits not in (10, 12):  # Numbers of these two lengths may be epochs instead.
                         raise
+        return Times(self._from_epochs(numbers, low, high), "UTC")
+
+    def _from_epochs(self, numbers: np.ndarray, low: float, high: float) -> np.ndarray:
+        """Read epochs in s, ms, µs or ns. `low` and `high` are the least and the greatest of them."""
         largest = max(abs(low), abs(high))
         if largest < 10**8:
-            raise self.fail(0, f"{numbers[0]} is not a date or an epoch; name the time column in `columns`")
-        # Each unit puts the years from 1973 on in a range of its own. A file may change unit midway.
-        bounds, units = np.array([10**11, 10**14, 10**17]), np.array(list(_UNITS.values()))
-        least, most = bounds.searchsorted([low, largest], "right")
-        if least == most or numbers.dtype.kind == "f" or not 6e17 < float(low) * units[least] < 4e18:
-            instants = self._scale(numbers, int(units[most]))
-            # A zero or a cut-off epoch lands in 1970, where a real history would have neighbours.
-            if low * float(units[most]) < _YEAR:
-                years = np.abs(instants) // _YEAR
-                if (years == 0).any() and years.max() > 20 and not ((years > 0) & (years < 20)).any():
-                    raise self.fail(years.argmin(), f"{numbers[years.argmin()]} is not an epoch like the others")
-            return Times(instants, "UTC")
-        own = units[bounds.searchsorted(numbers, "right")]
-        self._scale(numbers * own.astype(np.float64), 1)
-        return Times(numbers * own, "UTC")
+            raise self._error(0, f"{numbers[0]} is not a date or an epoch; name the time column in `columns`")
+        low_unit, unit = _EPOCH_UNITS[_EPOCH_BOUNDS.searchsorted([low, largest], "right")]
+
+        # A file may change its unit midway. That is believed if the least number then falls in 1989 to 2096.
+        if low_unit != unit and numbers.dtype.kind != "f" and 6e17 < float(low) * low_unit < 4e18:
+            units = _EPOCH_UNITS[_EPOCH_BOUNDS.searchsorted(numbers, "right")]
+            self._to_nanoseconds(numbers * units.astype(np.float64), 1)  # Check the range in floats, which can't wrap.
+            return numbers * units
+
+        instants = self._to_nanoseconds(numbers, int(unit))
+        # A zero or a truncated epoch falls in 1970. A real history from then has bars in the next 20 years too.
+        if low * float(unit) < _YEAR:
+            years = np.abs(instants) // _YEAR
+            if (years == 0).any() and years.max() > 20 and not ((years > 0) & (years < 20)).any():
+                raise self._error(years.argmin(), f"{numbers[years.argmin()]} is not an epoch like the others")
+        return instants
 
     def _from_digits(self, numbers: np.ndarray, digits: int) -> np.ndarray:
-        dates, clock = np.divmod(numbers, 10 ** (digits - 8))
-        clock = clock * 10 ** (17 - digits)
-        hours, minutes, millis = clock // 10**7, clock // 10**5 % 100, clock % 10**5
-        if (wrong := (hours > 23) | (minutes > 59) | (millis >= 60_000)).any():
-            raise self.fail(wrong.argmax(), f"{numbers[wrong.argmax()]} is not a timestamp")
-        texts, codes = _distinct(arrow(dates))
-        return self._days(texts, codes) * DAY + hours * HOUR + minutes * MINUTE + millis * 10**6
+        """Read numbers whose digits are the first `digits` of YYYYMMDDhhmmssfff."""
+        dates, clocks = np.divmod(numbers, 10 ** (digits - 8))
+        hours, rest = np.divmod(clocks * 10 ** (17 - digits), 10**7)
+        minutes, milliseconds = np.divmod(rest, 10**5)
+        wrong = (hours > 23) | (minutes > 59) | (milliseconds >= 60_000)
+        if wrong.any():
+            raise self._error(wrong.argmax(), f"{numbers[wrong.argmax()]} is not a timestamp")
+        days = self._days(*_distinct(to_arrow(dates)))
+        return days * DAY + hours * HOUR + minutes * MINUTE + milliseconds * _UNITS["ms"]
 
     def _from_text(self, column: pa.ChunkedArray) -> Times:
+        """Read text. Arrow parses ISO 8601 and numbers; only other forms reach the parsers of `dates`."""
         if "-" in column[0].as_py():
             with suppress(pa.ArrowInvalid):
                 return self._from_iso(column)
         cells = pc.utf8_trim_whitespace(column)
-        for kind in (pa.int64(), pa.float64()):
+        for number_type in (pa.int64(), pa.float64()):
             with suppress(pa.ArrowInvalid):
-                return self._from_numbers(joined(cells.cast(kind)))
+                return self._from_numbers(to_numpy(cells.cast(number_type)))
         first = cells[0].as_py()
-        if first.isdigit() and len(first) > 8:
-            row = pc.index(pc.utf8_is_digit(cells), False).as_py()
-            raise self.fail(max(row, 0), f"{cells[max(row, 0)].as_py()[:40]!r} is not a timestamp")
+        if first.isdigit() and len(first) > 8:  # The column starts with an epoch, so a later cell must be wrong.
+            row = max(pc.index(pc.utf8_is_digit(cells), False).as_py(), 0)
+            raise self._error(row, f"{cells[row].as_py()[:40]!r} is not a timestamp")
         if ":" not in first[:16]:
             cells = pc.replace_substring_regex(cells, COMPACT, r"\1 \2:\3:\4\5")
-        dates, clocks = _split(cells)
-        return self._join(self._days(*_distinct(dates)) * DAY, *_distinct(clocks))
+        dates, clocks = _split_dates_and_clocks(cells)
+        midnights = self._days(*_distinct(dates)) * DAY
+        return self._add_clocks(midnights, *_distinct(clocks))
 
     def _from_iso(self, column: pa.ChunkedArray) -> Times:
-        """Arrow reads strict ISO 8601 many times faster, but keeps no offsets."""
-        ending = re.search(r"(Z|[+-]\d\d:\d\d)$", column[0].as_py())
-        kind = pa.timestamp("ns", ending and "UTC")
-
-        def instants() -> np.ndarray:
-            return joined(column.cast(kind).cast(pa.int64()))
-
-        def offsets() -> np.ndarray:
-            endings = pc.binary_slice(column.cast(pa.binary()), -len(ending[0]) if ending else 0, 2**31)
-            texts, codes = _distinct(endings.cast(pa.string()))
-            noons = pa.array([f"1970-01-01T12:00:00{text}" for text in texts]).cast(kind).cast(pa.int64())
-            return (12 * HOUR - noons.to_numpy())[codes]
-
-        if not ending:
-            return Times(instants(), None)
-        return self._zoned(**for_columns(call, {"instants": instants, "offsets": offsets}, len(column)))
+        """Read strict ISO 8601 with Arrow, which raises ArrowInvalid for anything else."""
+        first_offset = re.search(r"(Z|[+-]\d\d:\d\d)$", column[0].as_py())
+        if not first_offset:
+            return Times(_cast_iso(column, None), None)
+        # Arrow converts to UTC and forgets the offsets, so they are read beside it.
+        passes = {
+            "instants": lambda: _cast_iso(column, "UTC"),
+            "offsets": lambda: _iso_offsets(column, len(first_offset[0])),
+        }
+        results = for_columns(call, passes, len(column))
+        return self._with_zone(results["instants"], results["offsets"])
 
     def _days(self, texts: list[str], codes: np.ndarray) -> np.ndarray:
-        """Each row's date, with the order of day, month and year settled from the whole column."""
+        """Return each row's date as days since 1970. The whole column decides the order of day, month and year."""
         readings = [read_date(text) for text in texts]
         dayfirst = self.options.dayfirst
-        orders = ORDERS if dayfirst is None else ORDERS[:1] if dayfirst else ORDERS[1:]
-        fits = {order: np.array([r[order] for r in readings]) for order in orders if all(order in r for r in readings)}
+        orders = ORDERS
+        if dayfirst is not None:
+            orders = ("dmy",) if dayfirst else ("mdy", "ymd")
+        fits = [
+            np.array([reading[order] for reading in readings])
+            for order in orders
+            if all(order in reading for reading in readings)
+        ]
         if not fits:
             likeliest = max(orders, key=lambda order: sum(order in reading for reading in readings))
             wrong = next(i for i, reading in enumerate(readings) if likeliest not in reading)
-            order = f" in {'/'.join(likeliest)} order" if readings[wrong] else ""
-            raise self.fail((codes == wrong).argmax(), f"{texts[wrong][:40]!r} is not a date{order}")
-        # Beside a two-digit year, the wrong end for the year scatters the dates over decades.
-        tightest = min(np.ptp(days) for days in fits.values())
-        best, *others = (days for days in fits.values() if np.ptp(days) <= tightest + 364)
-        for other in others if dayfirst is None else ():
-            if (differs := other != best).any():
-                text, row = texts[differs.argmax()], (codes == differs.argmax()).argmax()
-                raise self.fail(row, f"can't tell whether {text!r} has the day or the month first: set `dayfirst`")
+            in_order = f" in {'/'.join(likeliest)} order" if readings[wrong] else ""
+            raise self._error(_first_row(codes, wrong), f"{texts[wrong][:40]!r} is not a date{in_order}")
+
+        # With two-digit years, taking the day for the year scatters the dates over decades.
+        shortest_span = min(np.ptp(days) for days in fits)
+        best, *others = (days for days in fits if np.ptp(days) < shortest_span + 365)
+        if dayfirst is None:
+            for other in others:
+                if (other != best).any():
+                    unclear = (other != best).argmax()
+                    problem = f"can't tell whether {texts[unclear]!r} has the day or the month first: set `dayfirst`"
+                    raise self._error(_first_row(codes, unclear), problem)
         return best[codes]
 
-    def _join(self, midnights: np.ndarray, texts: list[str], codes: np.ndarray) -> Times:
+    def _add_clocks(self, midnights: np.ndarray, texts: list[str], codes: np.ndarray) -> Times:
+        """Add written times of day, and any zones that they name, to each row's midnight."""
         clocks = []
         for i, text in enumerate(texts):
-            if (clock := read_clock(text)) is None:
-                raise self.fail((codes == i).argmax(), f"{text[:40]!r} is not a time of day")
+            clock = read_clock(text)
+            if clock is None:
+                raise self._error(_first_row(codes, i), f"{text[:40]!r} is not a time of day")
             clocks.append(clock)
         times, zones = zip(*clocks, strict=True)
         walls = midnights + np.array(times, np.int64)[codes]
-        for i, zone in enumerate(zones):
-            if type(zone) is not type(zones[0]) or (isinstance(zone, str) and zone != zones[0]):
-                raise self.fail((codes == i).argmax(), f"{texts[i]!r} is not zoned like the first row's {texts[0]!r}")
-        if zones[0] is None:
-            return Times(walls, None)
-        if isinstance(zones[0], str):
-            return Times(self.localise(walls, zones[0]), zones[0])
-        offsets = np.array(zones, np.int64)[codes]
-        return self._zoned(walls - offsets, offsets)
 
-    def _zoned(self, instants: np.ndarray, offsets: np.ndarray) -> Times:
-        zone = self.options.timezone or _zone_with(instants, offsets)
+        # All rows must have no zone, or an offset each, or the same named zone.
+        first_zone = zones[0]
+        for i, zone in enumerate(zones):
+            if type(zone) is not type(first_zone) or (isinstance(zone, str) and zone != first_zone):
+                raise self._error(_first_row(codes, i), f"{texts[i]!r} is not zoned like the first row's {texts[0]!r}")
+        if first_zone is None:
+            return Times(walls, None)
+        if isinstance(first_zone, str):
+            return Times(self.localise(walls, first_zone), first_zone)
+        offsets = np.array(zones, np.int64)[codes]
+        return self._with_zone(walls - offsets, offsets)
+
+    def _with_zone(self, instants: np.ndarray, offsets: np.ndarray) -> Times:
+        """Pair instants with the user's zone, or else with one that has the offsets that they were written with."""
+        zone = self.options.timezone or find_zone(instants, offsets)
         if zone is None:
             row = (offsets != offsets[0]).argmax()
-            raise self.fail(row, "the offsets from UTC fit no single zone: set `timezone` to the clock to use")
+            raise self._error(row, "the offsets from UTC fit no single zone: set `timezone` to the clock to use")
         return Times(instants, str(zone))
-
-    def localise(self, walls: np.ndarray, zone: str, symbols: np.ndarray | None = None) -> np.ndarray:
-        """Wall-clock times as instants. In the hour that clocks repeat, the rows' order tells the two passes apart."""
-        first, last, exists = from_wall(walls, zone)
-        if (skipped := ~exists & (walls % DAY > 0)).any():
-            raise self.fail(skipped.argmax(), f"clocks in {zone} skip this time, so the data is on another clock")
-        repeated = np.flatnonzero(first != last)
-        if not len(repeated):
-            return first
-        newest_first = np.sign(np.diff(walls)).sum() < 0
-        latest: dict[tuple[int, int], int] = {}
-        for row in repeated[::-1] if newest_first else repeated:
-            night = (0 if symbols is None else symbols[row], walls[row] // DAY)
-            if night in latest and walls[row] <= latest[night]:
-                first[row] = last[row]
-            else:
-                latest[night] = walls[row]
-        return first
 
 
 def _distinct(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:
-    """A column's distinct values as text, in order of first appearance, and each row's position among them."""
+    """Return a column's distinct values as text, in order of first appearance, and each row's position among them."""
     encoded = column.dictionary_encode().combine_chunks()
     return [str(value).strip() for value in encoded.dictionary.to_pylist()], encoded.indices.to_numpy()
 
 
-def _split(cells: pa.ChunkedArray) -> list[pa.ChunkedArray]:
-    """Dates and times of day. Cutting at a fixed place, where that holds throughout, is many times faster."""
+def _first_row(codes: np.ndarray, code: int) -> int:
+    return int((codes == code).argmax())
+
+
+def _cast_iso(column: pa.ChunkedArray, zone: str | None) -> np.ndarray:
+    return to_numpy(column.cast(pa.timestamp("ns", zone)).cast(pa.int64()))
+
+
+def _iso_offsets(column: pa.ChunkedArray, length: int) -> np.ndarray:
+    """Return the offset from UTC that the last `length` characters of each ISO 8601 timestamp give."""
+    endings = pc.binary_slice(column.cast(pa.binary()), -length, 2**31)
+    texts, codes = _distinct(endings.cast(pa.string()))
+    # The first midnight of 1970 at an offset is that long before the epoch.
+    midnights = pa.chunked_array([[f"1970-01-01T00:00:00{text}" for text in texts]])
+    return (-_cast_iso(midnights, "UTC"))[codes]
+
+
+def _is_whole_timestamp(text: str) -> bool:
+    """Return whether a cell of a time column has a date too. 93000000 and 0.25 (of a day) are only times."""
+    only_a_time = (text.isdigit() and len(text) <= 9) or text.startswith("0.")
+    return not only_a_time and is_timestamp(text)
+
+
+def _with_colons(texts: list[str]) -> list[str]:
+    """Rewrite times such as 930, 93000 or 93000000 as 09:30:00.000. The longest shows how many fields they have."""
+    longest = max(map(len, texts))
+    width = next((width for width in (2, 4, 6, 9) if longest <= width), longest)
+    padded = [text.zfill(width).ljust(9, "0") for text in texts]
+    return [f"{text[:2]}:{text[2:4]}:{text[4:6]}.{text[6:]}" for text in padded]
+
+
+def _split_dates_and_clocks(cells: pa.ChunkedArray) -> list[pa.ChunkedArray]:
+    """Return the date part and the time part of each timestamp."""
+    # If every date is ten ASCII characters long, cutting there is many times faster than the general pattern.
     first = cells[0].as_py()
-    if first.isascii() and first[10:11] in (" ", "T") and first[13:14] == ":":
+    first_fits = first.isascii() and first[10:11] in (" ", "T") and first[13:14] == ":"
+    if first_fits and pc.all(pc.match_substring_regex(cells, r"^[ -~]{10}[ T]\d\d:")).as_py():
         data = cells.cast(pa.binary())
-        if pc.all(pc.match_substring_regex(cells, r"^[ -~]{10}[ T]\d\d:")).as_py():
-            return [pc.binary_slice(data, *part).cast(pa.string()) for part in ((0, 10), (11, 99))]
+        return [pc.binary_slice(data, 0, 10).cast(pa.string()), pc.binary_slice(data, 11, 99).cast(pa.string())]
     return pc.extract_regex(cells, "(?s)" + DATE_AND_CLOCK).flatten()
-
-
-def _zone_with(instants: np.ndarray, offsets: np.ndarray) -> str | None:
-    """A zone that has these offsets at these instants. Its rules then carry daylight saving into the future."""
-    changes = np.flatnonzero(offsets[1:] != offsets[:-1])[:4]
-    if not len(changes):
-        return offset_name(int(offsets[0]))
-    probes = [(int(instants[row]), offsets[row]) for row in (*changes, *changes + 1)]
-
-    def fits(zone: str) -> bool:
-        quick = all(offset_at(instant, zone) == offset for instant, offset in probes)
-        return quick and np.array_equal(offsets_at(instants, zone), offsets)
-
-    return next(filter(fits, _MARKET_ZONES.split()), None) or next(filter(fits, sorted(available_timezones())), None)

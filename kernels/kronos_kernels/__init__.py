@@ -1,1 +1,1 @@
-"""Operations on arrays, in three kernel sets that share one interface (see api.py)."""
+"""The fused operations of the forward pass, in three kernel sets (reference, cpu, triton) that implement api.py."""

@@ -1,3 +1,5 @@
+"""The CPU kernel set, against the reference set."""
+
 import os
 import pickle
 import platform
@@ -33,7 +35,7 @@ import pickle, sys
 from numba.core.codegen import JITCPUCodegen
 from tests.kernels.cases import CASES, evaluate
 
-# Kernels are shaped for the features named first, and compiled for the real target.
+# The kernels take their vector width from the real features plus those in argv, but compile for the real target.
 real = JITCPUCodegen.magic_tuple
 JITCPUCodegen.magic_tuple = lambda self: (*real(self)[:2], real(self)[2] + sys.argv[1])
 from kronos_kernels.cpu import CpuKernels, vector
@@ -45,7 +47,7 @@ pickle.dump((vector.LANES, results, rounded), sys.stdout.buffer)
 TARGETS = {
     4: ({"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}, ""),
     8: ({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}, ""),
-    16: ({}, ",+avx512f"),  # LLVM splits the vectors where the CPU has no such registers
+    16: ({}, ",+avx512f"),  # LLVM splits the vectors where the CPU has no such registers.
 }
 
 
@@ -54,7 +56,7 @@ TARGETS = {
 def test_other_vector_widths(lanes):
     from kronos_kernels.cpu.vector import LANES
 
-    if lanes == LANES or lanes == 8 > LANES:
+    if lanes == LANES or (lanes == 8 and LANES == 4):
         pytest.skip("this CPU's own width, or one that it can't run")
     variables, features = TARGETS[lanes]
     command = [sys.executable, "-c", ALL_CASES, features]
@@ -67,7 +69,7 @@ def test_other_vector_widths(lanes):
 
 
 def test_compiled_code_is_cached_on_disk(kernels):
-    script = "from kronos_kernels.cpu.runner import compiled; print(sum(compiled().stats.cache_hits.values()))"
+    script = "from kronos_kernels.cpu.runner import entry_point; print(sum(entry_point().stats.cache_hits.values()))"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert (run.stdout, run.stderr) == ("1\n", "")
 
@@ -75,10 +77,10 @@ def test_compiled_code_is_cached_on_disk(kernels):
 def test_the_products_loops_stay_rolled():
     from numba import boolean, float32, int64
 
-    from kronos_kernels.cpu.native import Pointer, native
+    from kronos_kernels.cpu.numba_internals import Pointer, jit
     from kronos_kernels.cpu.product import TILE, multiply
 
-    floats, fresh = Pointer(float32), native(multiply.py_func)
+    floats, fresh = Pointer(float32), jit(multiply.py_func)
     fresh.compile((floats, int64, int64, floats, int64, floats, int64, boolean, floats))
     (code,) = fresh.inspect_llvm().values()
     assert len(re.findall(r"call .*@llvm\.fmuladd", code)) == sum(2 * rows for rows in range(1, TILE + 1))

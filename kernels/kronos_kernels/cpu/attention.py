@@ -1,16 +1,21 @@
-"""The KV cache and attention over it. A task is one block of a series' rows (paths times positions) in one head.
+"""The KV cache, and attention over it.
+
+A series has a row for each new position of each path. A task is one block of those rows in one head.
 
 A cache is [slots, heads, paths, entry]. An entry holds keys as [capacity / PANEL, size, PANEL], then values as
-[size / PANEL, capacity, PANEL]: both are panels for `multiply`. Behind a shared prefix the keys are [capacity, size]
-instead: a path has few, each met by few queries, and writing one across a panel would dirty all of its cache lines.
+[size / PANEL, capacity, PANEL], so that both are panels for `multiply`. In a cache that follows a shared prefix, the
+keys are [capacity, size] instead. A path has few keys there and each meets few queries, so panels would gain little,
+while writing one key across a panel would dirty all of its cache lines.
 """
 
 import math
 from typing import NamedTuple
 
 from numba import float32
+from numba.extending import register_jitable
 
-from kronos_kernels.cpu.native import Floats, Ints, given, native, round_up
+from kronos_kernels.cpu.numba_internals import jit
+from kronos_kernels.cpu.primitives import Floats, Ints, not_null, round_up
 from kronos_kernels.cpu.product import PANEL, multiply
 from kronos_kernels.cpu.vector import (
     LANES,
@@ -29,54 +34,61 @@ from kronos_kernels.cpu.vector import (
 )
 
 
-class Store(NamedTuple):
-    projected: Floats  # [rows, 3, heads, size], or [rows, 2, heads, size] where there are no queries
-    queries: Floats
-    rotary: Floats
-    slots: Ints
+class RowBlocks(NamedTuple):
+    """Where the new positions of each series lie, and how its rows are cut into blocks."""
+
+    slots: Ints  # These three are the fields of a `Span`.
     prefix_length: Ints
     start: Ints
     paths: int
-    length: int
+    length: int  # new positions in each path
+    block_rows: int
+    blocks: int  # in each series
+
+
+class CpuCache(NamedTuple):
+    """A KV cache. Python holds `entries` as an array, and a kernel gets it as a pointer."""
+
+    entries: Floats
     heads: int
-    size: int
-    block: int
-    blocks: int
-    suffix: Floats
-    own_paths: int
-    own_capacity: int
-    own_follows: int
+    paths: int
+    capacity: int
+    size: int  # of a head
+    is_suffix: int
 
 
-class Attend(NamedTuple):
-    queries: Floats
-    ids: Ints  # if given, `queries` is a table, and a row sees only what came before it
-    out: Floats
-    prefix: Floats
+class StoreCall(NamedTuple):
+    """The arguments of `store_heads`."""
+
+    projected: Floats  # [rows, 3, heads, size], or [rows, 2, heads, size] if there are no queries
+    queries: Floats  # [rows, heads, size], or null
+    rotary: Floats  # [positions, 2, size / 2], or null if there are no queries
+    cache: CpuCache
+    rows: RowBlocks
+
+
+class AttendCall(NamedTuple):
+    """The arguments of `attend`."""
+
+    queries: Floats  # [rows, heads, size]
+    ids: Ints  # If not null, a row's query is queries[ids[row]], and it sees only the positions before its own.
+    out: Floats  # [rows, heads, size]
+    prefix: Floats  # the entries of the shared prefix's cache, or null
     prefix_capacity: int
-    stride: int  # of a row of scores
-    slots: Ints
-    prefix_length: Ints
-    start: Ints
-    paths: int
-    length: int
-    heads: int
-    size: int
-    block: int
-    blocks: int
-    suffix: Floats
-    own_paths: int
-    own_capacity: int
-    own_follows: int
+    scores_stride: int  # the distance between two rows of scores in `work`
+    suffix: CpuCache
+    rows: RowBlocks
 
 
-@native
-def _entry_floats(capacity: int, size: int) -> int:
+@register_jitable
+def entry_floats(capacity: int, size: int) -> int:
+    """The floats that `capacity` keys and values of one path take in a cache, for one head of this `size`."""
     return capacity * (size + round_up(size, PANEL))
 
 
-@native
+@jit
 def _rotate(target: Floats, source: Floats, angles: Floats, half: int) -> None:
+    """Apply the rotary embedding to one head. `angles` holds `half` cosines, then as many sines."""
     for i in range(0, half, LANES):
         left = half - i
         low, high = load_some(source + i, left), load_some(source + half + i, left)
@@ -85,64 +97,72 @@ def _rotate(target: Floats, source: Floats, angles: Floats, half: int) -> None:
         store_some(target + half + i, high * cos + low * sin, left)
 
 
-@native
-def store_heads(a: Store, task: int, work: Floats) -> None:
-    """Rotate queries and keys, and write keys and values to the cache."""
-    # Block by block, as the product that came before: a worker meets the rows that it has just written.
-    (series, block), head = divmod(task // a.heads, a.blocks), task % a.heads
-    first = block * a.block
-    width, entry = a.heads * a.size, _entry_floats(a.own_capacity, a.size)
-    entries = a.suffix + (a.slots[series] * a.heads + head) * a.own_paths * entry
-    for row in range(first, min(first + a.block, a.paths * a.length)):
-        path, t = divmod(row, a.length)
-        at = a.start[series] + t
-        flat = series * a.paths * a.length + row
-        if given(a.queries):
-            source = a.projected + flat * 3 * width + head * a.size
-            angles = a.rotary + (a.prefix_length[series] + at) * a.size
-            _rotate(a.queries + flat * width + head * a.size, source, angles, a.size // 2)
-            _rotate(work, source + width, angles, a.size // 2)
+@jit
+def store_heads(call: StoreCall, task: int, work: Floats) -> None:
+    """Rotate the queries and keys of one `task`, and write its keys and values to the cache. `work` holds one key."""
+    cache, paths, length = call.cache, call.rows.paths, call.rows.length
+    size, width = cache.size, cache.heads * cache.size
+    # Tasks go block by block, like those of the product before, so a thread gets the rows that it has just written.
+    series_block, head = divmod(task, cache.heads)
+    series, block = divmod(series_block, call.rows.blocks)
+    first_row = block * call.rows.block_rows
+    entry_size = entry_floats(cache.capacity, size)
+    entries = cache.entries + (call.rows.slots[series] * cache.heads + head) * cache.paths * entry_size
+    for row in range(first_row, min(first_row + call.rows.block_rows, paths * length)):
+        path, t = divmod(row, length)
+        position = call.rows.start[series] + t
+        batch_row = series * paths * length + row
+        if not_null(call.queries):
+            source = call.projected + batch_row * 3 * width + head * size
+            angles = call.rotary + (call.rows.prefix_length[series] + position) * size
+            _rotate(call.queries + batch_row * width + head * size, source, angles, size // 2)
+            _rotate(work, source + width, angles, size // 2)
             key, value = work, source + 2 * width
         else:
-            key = a.projected + flat * 2 * width + head * a.size
+            key = call.projected + batch_row * 2 * width + head * size
             value = key + width
-        if a.own_follows:
-            copy(entries + path * entry + at * a.size, key, a.size)
+        entry = entries + path * entry_size
+        if cache.is_suffix:
+            copy(entry + position * size, key, size)
         else:
-            keys = entries + path * entry + at // PANEL * a.size * PANEL + at % PANEL
-            for i in range(a.size):
-                keys[i * PANEL] = key[i]
-        values = entries + path * entry + a.own_capacity * a.size + at * PANEL
-        for i in range(0, a.size, PANEL):
-            copy(values + i * a.own_capacity, value + i, min(PANEL, a.size - i))
+            key_column = entry + position // PANEL * size * PANEL + position % PANEL
+            for i in range(size):
+                key_column[i * PANEL] = key[i]
+        value_row = entry + cache.capacity * size + position * PANEL
+        for i in range(0, size, PANEL):
+            copy(value_row + i * cache.capacity, value + i, min(PANEL, size - i))
 
 
-@native
-def _score(q: Floats, rows: int, size: int, keys: Floats, count: int, scores: Floats, stride: int, ahead: int) -> None:
+@jit
+def _score_panels(
+    q: Floats, rows: int, size: int, keys: Floats, count: int, scores: Floats, stride: int, lead: int
+) -> None:
+    """Multiply `rows` queries by `count` keys that are stored as panels, prefetching `lead` floats ahead."""
     for i in range(0, count, PANEL):
-        multiply(q, size, rows, keys + i * size, size, scores + i, stride, False, keys + i * size + ahead)
+        multiply(q, size, rows, keys + i * size, size, scores + i, stride, False, keys + i * size + lead)
 
 
-@native
-def _score_rows(q: Floats, size: int, keys: Floats, count: int, scores: Floats, ahead: int) -> None:
+@jit
+def _score_rows(q: Floats, size: int, keys: Floats, count: int, scores: Floats, lead: int) -> None:
+    """Multiply one query by `count` keys that are stored as rows, prefetching `lead` floats ahead."""
     for key in range(count):
         total = splat(0.0)
         for i in range(0, size, LANES):
-            prefetch(keys + (ahead + i))
+            prefetch(keys + (lead + i))
             total = fma(load_some(q + i, size - i), load_some(keys + i, size - i), total)
         scores[key] = lane_sum(total)
         keys += size
 
 
-@native
-def _hide(scores: Floats, first: int, end: int) -> None:
+@jit
+def _mask(scores: Floats, first: int, end: int) -> None:
     for i in range(first, end):
         scores[i] = -math.inf
 
 
-@native
+@jit
 def _exponentiate(scores: Floats, count: int) -> float:
-    """Turn scores into weights in place, and return 1 / their sum. Hidden scores add an exact 0."""
+    """Turn scores into weights in place, and return 1 / their sum. A masked score adds exactly 0."""
     low = high = splat(-math.inf)
     for i in range(0, count, PANEL):
         low, high = maximum(low, load(scores + i)), maximum(high, load(scores + i + LANES))
@@ -156,59 +176,72 @@ def _exponentiate(scores: Floats, count: int) -> float:
     return float32(1) / lane_sum(total)
 
 
-@native
-def attend(a: Attend, task: int, work: Floats) -> None:
-    series, head = divmod(task // a.blocks, a.heads)
-    first = task % a.blocks * a.block
-    rows = min(a.block, a.paths * a.length - first)
-    flat = series * a.paths * a.length + first
-    size, wide, width = a.size, round_up(a.size, PANEL), a.heads * a.size
+def attend_work_floats(call: AttendCall) -> int:
+    """The size of the `work` that `attend` needs for this call: a block's scores, sums, queries and scales."""
+    return call.rows.block_rows * (call.scores_stride + round_up(call.suffix.size, PANEL) + call.suffix.size + 1)
+
+
+@jit
+def attend(call: AttendCall, task: int, work: Floats) -> None:
+    """Write the attention of one `task` to call.out. `work` is this thread's temporary memory."""
+    suffix, stride = call.suffix, call.scores_stride
+    paths, length, block_rows = call.rows.paths, call.rows.length, call.rows.block_rows
+    size, padded_size, width = suffix.size, round_up(suffix.size, PANEL), suffix.heads * suffix.size
+    series_head, block = divmod(task, call.rows.blocks)
+    series, head = divmod(series_head, suffix.heads)
+    first_row = block * block_rows
+    rows = min(block_rows, paths * length - first_row)
+    batch_row = series * paths * length + first_row
     scores = work
-    mixed = scores + a.block * a.stride
-    q = mixed + a.block * wide
-    scales = q + a.block * size
+    sums = scores + block_rows * stride
+    q = sums + block_rows * padded_size
+    scales = q + block_rows * size
 
+    # All the rows meet the keys of the prefix in one product.
     for row in range(rows):
-        source = a.ids[flat + row] if given(a.ids) else flat + row
-        copy(q + row * size, a.queries + source * width + head * size, size)
-    pair = a.slots[series] * a.heads + head
-    prefix_length = a.prefix_length[series] if given(a.prefix) else 0
-    prefix = a.prefix + pair * _entry_floats(a.prefix_capacity, size)
-    _score(q, rows, size, prefix, prefix_length, scores, a.stride, 2 * size * PANEL)
+        source = call.ids[batch_row + row] if not_null(call.ids) else batch_row + row
+        copy(q + row * size, call.queries + source * width + head * size, size)
+    slot_head = call.rows.slots[series] * suffix.heads + head
+    prefix_length = call.rows.prefix_length[series] if not_null(call.prefix) else 0
+    prefix = call.prefix + slot_head * entry_floats(call.prefix_capacity, size)
+    _score_panels(q, rows, size, prefix, prefix_length, scores, stride, 2 * size * PANEL)
 
-    # A run is the rows of one path: they share its own keys and values.
-    entry = _entry_floats(a.own_capacity, size)
-    own_at = round_up(prefix_length, PANEL)
+    # The suffix is taken path by path. In a row of scores, it starts at the first whole panel after the prefix.
+    entry_size = entry_floats(suffix.capacity, size)
+    suffix_at = round_up(prefix_length, PANEL)
     row = 0
     while row < rows:
-        path, t = divmod(first + row, a.length)
-        run = min(rows - row, a.length - t)
-        visible = a.start[series] + t + (0 if given(a.ids) else 1)
-        most = visible + run - 1
-        end = own_at + round_up(most, PANEL)
-        keys = a.suffix + (pair * a.own_paths + path) * entry
-        line = scores + row * a.stride
-        if not a.own_follows:
-            _score(q + row * size, run, size, keys, most, line, a.stride, size * PANEL)
-        for i in range(run):
-            if a.own_follows:
-                _score_rows(q + (row + i) * size, size, keys, visible + i, line + i * a.stride + own_at, entry)
-            _hide(line + i * a.stride, prefix_length, own_at)
-            _hide(line + i * a.stride, own_at + visible + i, end)
-            scales[row + i] = _exponentiate(line + i * a.stride, end)
+        path, t = divmod(first_row + row, length)
+        path_rows = min(rows - row, length - t)
+        # The first and the last of the path's rows see this many keys of the suffix.
+        first_sees = call.rows.start[series] + t + (0 if not_null(call.ids) else 1)
+        last_sees = first_sees + path_rows - 1
+        end = suffix_at + round_up(last_sees, PANEL)
+        keys = suffix.entries + (slot_head * suffix.paths + path) * entry_size
+        path_scores = scores + row * stride
+        if not suffix.is_suffix:
+            _score_panels(q + row * size, path_rows, size, keys, last_sees, path_scores, stride, size * PANEL)
+        for i in range(path_rows):
+            row_scores = path_scores + i * stride
+            if suffix.is_suffix:
+                _score_rows(q + (row + i) * size, size, keys, first_sees + i, row_scores + suffix_at, entry_size)
+            _mask(row_scores, prefix_length, suffix_at)
+            _mask(row_scores, suffix_at + first_sees + i, end)
+            scales[row + i] = _exponentiate(row_scores, end)
         for i in range(0, size, PANEL):
-            values = keys + a.own_capacity * (size + i)
-            ahead = values + (entry if a.paths > 1 else a.own_capacity * PANEL)
-            multiply(line + own_at, a.stride, run, values, most, mixed + row * wide + i, wide, False, ahead)
-        row += run
+            values = keys + suffix.capacity * (size + i)
+            ahead = values + (entry_size if paths > 1 else suffix.capacity * PANEL)
+            weights, path_sums = path_scores + suffix_at, sums + row * padded_size + i
+            multiply(weights, stride, path_rows, values, last_sees, path_sums, padded_size, False, ahead)
+        row += path_rows
 
+    # The values of the prefix are added for all the rows at once.
     if prefix_length:
         for i in range(0, size, PANEL):
-            values = prefix + a.prefix_capacity * (size + i)
-            multiply(
-                scores, a.stride, rows, values, prefix_length, mixed + i, wide, True, values + a.prefix_capacity * PANEL
-            )
+            values = prefix + call.prefix_capacity * (size + i)
+            ahead = values + call.prefix_capacity * PANEL
+            multiply(scores, stride, rows, values, prefix_length, sums + i, padded_size, True, ahead)
     for row in range(rows):
-        out = a.out + (flat + row) * width + head * size
+        out = call.out + (batch_row + row) * width + head * size
         for i in range(0, size, LANES):
-            store_some(out + i, load(mixed + row * wide + i) * scales[row], size - i)
+            store_some(out + i, load(sums + row * padded_size + i) * scales[row], size - i)

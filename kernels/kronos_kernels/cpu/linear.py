@@ -1,4 +1,4 @@
-"""y = residual + f(RMSNorm(x) W + b), where f is SwiGLU or nothing. A task is one block of rows times one panel."""
+"""The linear layer, y = residual + f(RMSNorm(x) W + b) where f is SwiGLU or nothing, and RMSNorm alone."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 from numba import float32
 
 from kronos_kernels.api import NORM_EPSILON
-from kronos_kernels.cpu.native import Floats, given, native, round_up
+from kronos_kernels.cpu.numba_internals import jit
+from kronos_kernels.cpu.primitives import Floats, not_null, round_up
 from kronos_kernels.cpu.product import PANEL, multiply, multiply_int8, multiply_int16
 from kronos_kernels.cpu.vector import (
     LANES,
@@ -21,36 +22,40 @@ from kronos_kernels.cpu.vector import (
     store_some,
 )
 
-# Rows and columns are scaled to this length before rounding to int16. No element can then pass it, and by
-# Cauchy-Schwarz no sum can overflow int32. At a width of 512 that keeps 11 bits of each element, as float16 does.
+# Rows and columns are scaled to this Euclidean length before they are rounded to int16. No element can then exceed it,
+# and by Cauchy-Schwarz no sum can overflow int32. At a width of 512 that keeps 11 bits of each element, like float16.
 INT16_LENGTH = 32_000.0
 
 
-class Linear(NamedTuple):
-    x: Floats
-    weight: Floats  # [panels, depth, PANEL]; a gated panel is LANES gate columns, then their up columns
+class LinearCall(NamedTuple):
+    """The arguments of `linear`."""
+
+    x: Floats  # [rows, inputs]
+    weight: Floats  # [panels, depth, PANEL]. A gated panel is LANES gate columns, then their up columns.
     bias: Floats  # [panels, PANEL]
-    steps: Floats  # [panels, PANEL]: what a unit of each column of integer weights stands for
-    residual: Floats
-    out: Floats
+    weight_scales: Floats  # [panels, PANEL]: the quantisation scale of each column, or 1 for float32
+    residual: Floats  # [rows, outputs], or null
+    out: Floats  # [rows, outputs]
     rows: int
     inputs: int
     outputs: int
     panels: int
-    block: int
-    norm: int
-    gated: int
-    bits: int
+    block_rows: int
+    norm: int  # whether to apply RMSNorm first
+    gated: int  # whether to apply SwiGLU
+    bits: int  # of a weight: 32, 16 or 8
 
 
 class NormCall(NamedTuple):
-    x: Floats
-    gain: Floats
-    out: Floats
+    """The arguments of `norm`."""
+
+    x: Floats  # [rows, width]
+    gain: Floats  # [width]
+    out: Floats  # [rows, width]
     width: int
 
 
-@native
+@jit
 def _sum_of_squares(x: Floats, width: int) -> float:
     squares = splat(0.0)
     for i in range(0, width, LANES):
@@ -59,64 +64,87 @@ def _sum_of_squares(x: Floats, width: int) -> float:
     return lane_sum(squares)
 
 
-@native
+@jit
 def _inverse_rms(squares: float, width: int) -> float:
     return float32(1 / math.sqrt(squares / width + NORM_EPSILON))
 
 
-@native
-def linear(a: Linear, task: int, previous: int, work: Floats) -> None:
-    block, panel = divmod(task, a.panels)
-    first = block * a.block
-    rows = min(a.block, a.rows - first)
-    x = a.x + first * a.inputs
-    sums, scales, rounded = work, work + a.block * PANEL, work + a.block * (PANEL + 1)
-    stride = round_up(a.inputs, LANES) // 2
-    # The norm is a factor on each row's sums. A worker that stays in the block still holds it, and the rounded rows.
-    if previous < 0 or previous // a.panels != block:
+def linear_work_floats(call: LinearCall) -> int:
+    """The size of the `work` that `linear` needs for this call: a block's sums, row scales and int16 rows."""
+    return call.block_rows * (PANEL + 1 + round_up(call.inputs, LANES) // 2)
+
+
+@jit
+def linear(call: LinearCall, task: int, previous_task: int, work: Floats) -> None:
+    """Compute one task of a linear layer, which is one block of rows times one panel.
+
+    Args:
+        call: the arrays and sizes.
+        task: the task's number, block * panels + panel.
+        previous_task: the task of this call that this thread did last, or -1.
+        work: this thread's temporary memory, as that task left it.
+    """
+    inputs, bits = call.inputs, call.bits
+    block, panel = divmod(task, call.panels)
+    first_row = block * call.block_rows
+    rows = min(call.block_rows, call.rows - first_row)
+    x = call.x + first_row * inputs
+    sums = work
+    row_scales = work + call.block_rows * PANEL
+    int16_rows = work + call.block_rows * (PANEL + 1)
+    int16_stride = round_up(inputs, LANES) // 2
+
+    # RMSNorm is applied as a factor on each row's sums. A thread that stays in the same block still has those factors,
+    # and the rows rounded to int16.
+    if previous_task < 0 or previous_task // call.panels != block:
         for row in range(rows):
-            source = x + row * a.inputs
-            squares = _sum_of_squares(source, a.inputs) if a.norm or a.bits < 32 else float32(0)
-            scales[row] = _inverse_rms(squares, a.inputs) if a.norm else float32(1)
-            if a.bits < 32:
-                step = math.sqrt(squares + 1e-30) / INT16_LENGTH
-                scales[row] *= step
-                for i in range(0, a.inputs, LANES):
-                    store_int16(rounded + row * stride + i // 2, load_some(source + i, a.inputs - i) * (1 / step))
+            source = x + row * inputs
+            squares = _sum_of_squares(source, inputs) if call.norm or bits < 32 else float32(0)
+            row_scales[row] = _inverse_rms(squares, inputs) if call.norm else float32(1)
+            if bits < 32:
+                scale = math.sqrt(squares + 1e-30) / INT16_LENGTH
+                row_scales[row] *= scale
+                target = int16_rows + row * int16_stride
+                for i in range(0, inputs, LANES):
+                    store_int16(target + i // 2, load_some(source + i, inputs - i) * (1 / scale))
 
-    depth = a.inputs if a.bits == 32 else (a.inputs + 1) // 2
-    size = depth * (LANES if a.bits == 8 else PANEL)
-    weight = a.weight + panel * size
-    if a.bits == 32:
-        multiply(x, a.inputs, rows, weight, depth, sums, PANEL, False, weight + size)
-    elif a.bits == 16:
-        multiply_int16(rounded, stride, rows, weight, depth, sums, PANEL, False, weight + size)
+    depth = inputs if bits == 32 else (inputs + 1) // 2
+    panel_words = depth * (LANES if bits == 8 else PANEL)
+    weight = call.weight + panel * panel_words
+    next_weight = weight + panel_words
+    if bits == 32:
+        multiply(x, inputs, rows, weight, depth, sums, PANEL, False, next_weight)
+    elif bits == 16:
+        multiply_int16(int16_rows, int16_stride, rows, weight, depth, sums, PANEL, False, next_weight)
     else:
-        multiply_int8(rounded, stride, rows, weight, depth, sums, PANEL, False, weight + size)
+        multiply_int8(int16_rows, int16_stride, rows, weight, depth, sums, PANEL, False, next_weight)
 
-    low_step, high_step = load(a.steps + panel * PANEL), load(a.steps + panel * PANEL + LANES)
-    low_bias, high_bias = load(a.bias + panel * PANEL), load(a.bias + panel * PANEL + LANES)
-    column = panel * (LANES if a.gated else PANEL)
-    left = a.outputs - column
+    # A row of the panel is two vectors, `low` and `high`. SwiGLU joins them into one.
+    scales, bias = call.weight_scales + panel * PANEL, call.bias + panel * PANEL
+    low_scale, high_scale = load(scales), load(scales + LANES)
+    low_bias, high_bias = load(bias), load(bias + LANES)
+    column = panel * (LANES if call.gated else PANEL)
+    columns_left = call.outputs - column
     for row in range(rows):
-        low = fma(load(sums + row * PANEL), low_step * scales[row], low_bias)
-        high = fma(load(sums + row * PANEL + LANES), high_step * scales[row], high_bias)
-        at = (first + row) * a.outputs + column
-        if a.gated:
+        low = fma(load(sums + row * PANEL), low_scale * row_scales[row], low_bias)
+        high = fma(load(sums + row * PANEL + LANES), high_scale * row_scales[row], high_bias)
+        offset = (first_row + row) * call.outputs + column
+        if call.gated:
             low = low * high / (1.0 + exp(minimum(0.0 - low, 60.0)))
-        if given(a.residual):
-            low = low + load_some(a.residual + at, left)
-        store_some(a.out + at, low, left)
-        if not a.gated:
-            if given(a.residual):
-                high = high + load_some(a.residual + at + LANES, left - LANES)
-            store_some(a.out + at + LANES, high, left - LANES)
+        if not_null(call.residual):
+            low = low + load_some(call.residual + offset, columns_left)
+        store_some(call.out + offset, low, columns_left)
+        if not call.gated:
+            if not_null(call.residual):
+                high = high + load_some(call.residual + offset + LANES, columns_left - LANES)
+            store_some(call.out + offset + LANES, high, columns_left - LANES)
 
 
-@native
-def norm(a: NormCall, row: int) -> None:
-    x = a.x + row * a.width
-    scale = _inverse_rms(_sum_of_squares(x, a.width), a.width)
-    for i in range(0, a.width, LANES):
-        left = a.width - i
-        store_some(a.out + row * a.width + i, load_some(x + i, left) * scale * load_some(a.gain + i, left), left)
+@jit
+def norm(call: NormCall, row: int) -> None:
+    """Write RMSNorm of one `row` of call.x, times the gain, to call.out."""
+    x, out = call.x + row * call.width, call.out + row * call.width
+    scale = _inverse_rms(_sum_of_squares(x, call.width), call.width)
+    for i in range(0, call.width, LANES):
+        left = call.width - i
+        store_some(out + i, load_some(x + i, left) * scale * load_some(call.gain + i, left), left)

@@ -1,89 +1,115 @@
 """Each operation of `kronos_kernels.api.Kernels`, as calls of the compiled kernels."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kronos_kernels.api import Embedding, Span
-from kronos_kernels.cpu.attention import Attend, Store
-from kronos_kernels.cpu.linear import INT16_LENGTH, Linear, NormCall
+from kronos_kernels.cpu.attention import AttendCall, CpuCache, RowBlocks, StoreCall, attend_work_floats, entry_floats
+from kronos_kernels.cpu.linear import INT16_LENGTH, LinearCall, NormCall, linear_work_floats
 from kronos_kernels.cpu.memory import CpuMemory
-from kronos_kernels.cpu.native import ceil_div, round_up
+from kronos_kernels.cpu.primitives import ceil_div, round_up
 from kronos_kernels.cpu.product import PANEL, TILE
-from kronos_kernels.cpu.sampling import Sample
-from kronos_kernels.cpu.tokens import Bits, Embed
-from kronos_kernels.cpu.vector import LANES
+from kronos_kernels.cpu.sampling import SampleCall, sample_work_floats
+from kronos_kernels.cpu.tokens import BitsCall, EmbedCall
 
-PRECISIONS = {"float32": 32, "int16": 16, "int8": 8}
-_BLOCK_FLOATS = 48 << 10  # of a linear layer's input that a worker keeps in its L2 cache
-_QUERY_BLOCK = 4 * TILE
+_WEIGHT_BITS = {"float32": 32, "int16": 16, "int8": 8}
+_BLOCK_FLOATS = 48 << 10  # A worker keeps this much of a linear layer's input in its L2 cache.
+_QUERY_BLOCK_ROWS = 4 * TILE
 
 
-class Matrix(NamedTuple):
+class CpuMatrix(NamedTuple):
+    """The weights of a linear layer, packed into panels. `LinearCall` gives the layout of the arrays."""
+
     weight: np.ndarray
     bias: np.ndarray
-    steps: np.ndarray
+    scales: np.ndarray
     inputs: int
     outputs: int
     gated: bool
     bits: int
 
 
-class Cache(NamedTuple):
-    entries: np.ndarray
-    heads: int
-    paths: int
-    capacity: int
-    size: int
-    is_suffix: bool
+def _quantised(weight: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    """Round [outputs, inputs] weights to integers of 16 or 8 `bits`.
+
+    Returns:
+        The integers, with each pair of neighbours as one element, and the scale of each output.
+    """
+    scales = np.linalg.norm(weight, axis=1) / INT16_LENGTH if bits == 16 else np.abs(weight).max(1) / 127
+    scales = np.maximum(scales, np.float32(1e-30))
+    integers = np.rint(weight / scales[:, None]).astype(f"int{bits}")
+    pairs = np.pad(integers, ((0, 0), (0, weight.shape[1] % 2))).view(f"int{2 * bits}")
+    return pairs, scales
 
 
-def _even_block(rows: int, most: int) -> int:
-    """Rows in a block, so that blocks are whole tiles of about one size."""
-    return min(rows, round_up(ceil_div(rows, ceil_div(rows, most)), TILE))
+def _as_panels(values: np.ndarray, outputs: int, gated: bool) -> np.ndarray:
+    """Arrange `values`, which has a row or one number for each output, as [panels, depth, parts, PANEL / parts].
+
+    A gated matrix has two parts, the gate rows and the up rows, and each panel takes matching columns from both.
+    """
+    parts = 2 if gated else 1
+    columns = PANEL // parts
+    values = values.reshape(parts, outputs, -1)
+    if outputs % columns:
+        values = np.pad(values, ((0, 0), (0, -outputs % columns), (0, 0)))
+    return values.reshape(parts, -1, columns, values.shape[2]).transpose(1, 3, 0, 2)
 
 
-def _by_heads(shape: tuple[int, ...], suffix: Cache, span: Span) -> tuple[tuple[Any, ...], int, int]:
-    """The arguments that Store and Attend end with, their number of tasks, and the rows in one."""
-    series, paths, count = shape[:3]
-    block = _even_block(paths * count, _QUERY_BLOCK)
-    blocks = ceil_div(paths * count, block)
-    arguments = (*span, paths, count, suffix.heads, suffix.size, block, blocks)
-    return (
-        (*arguments, suffix.entries, suffix.paths, suffix.capacity, suffix.is_suffix),
-        series * suffix.heads * blocks,
-        block,
+def _block_rows(rows: int, most: int) -> int:
+    """How many of the `rows` go in a block, so that blocks are whole tiles, of even size, and not above `most`."""
+    blocks = ceil_div(rows, most)
+    return min(rows, round_up(ceil_div(rows, blocks), TILE))
+
+
+def _row_blocks(span: Span, paths: int, length: int) -> RowBlocks:
+    block_rows = _block_rows(paths * length, _QUERY_BLOCK_ROWS)
+    return RowBlocks(
+        slots=span.slots,
+        prefix_length=span.prefix_length,
+        start=span.start,
+        paths=paths,
+        length=length,
+        block_rows=block_rows,
+        blocks=ceil_div(paths * length, block_rows),
     )
 
 
 class CpuKernels(CpuMemory):
-    """`precision` is that of the linear layers; attention, the caches and the residual stream are always float32."""
+    """`kronos_kernels.api.Kernels` on the CPU. The first instance on a machine compiles the kernels.
+
+    Args:
+        threads: how many threads share a pass, counting the caller's.
+        precision: "float32", "int16" or "int8", for the linear layers. Attention, the caches and the residual stream
+            are always float32.
+    """
 
     def __init__(self, threads: int, precision: str = "float32") -> None:
         super().__init__(threads)
-        self._bits = PRECISIONS[precision]
+        self._bits = _WEIGHT_BITS[precision]
 
     def matrix(
         self, weight: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False, exact: bool = False
-    ) -> Matrix:
-        parts, bits = 2 if gated else 1, 32 if exact else self._bits
-        (rows, inputs), columns = weight.shape, PANEL // parts
-        outputs, steps = rows // parts, np.ones(rows, np.float32)
-
-        def pack(words: np.ndarray) -> np.ndarray:
-            words = words.reshape(parts, outputs, -1)
-            if outputs % columns:
-                words = np.pad(words, ((0, 0), (0, -outputs % columns), (0, 0)))
-            return self.constant(words.reshape(parts, -1, columns, words.shape[2]).transpose(1, 3, 0, 2))
-
+    ) -> CpuMatrix:
+        """See `Kernels.matrix`. Unless `exact`, the weights are rounded to this set's precision."""
+        rows, inputs = weight.shape
+        outputs = rows // 2 if gated else rows
+        bits = 32 if exact else self._bits
+        scales = np.ones(rows, np.float32)
         if bits < 32:
-            reach = np.linalg.norm(weight, axis=1) / INT16_LENGTH if bits == 16 else np.abs(weight).max(1) / 127
-            steps = np.maximum(reach, np.float32(1e-30))
-            whole = np.rint(weight / steps[:, None]).astype(f"int{bits}")
-            weight = np.pad(whole, ((0, 0), (0, inputs % 2))).view(f"int{2 * bits}")  # a pair is one element
-        bias = np.zeros(rows, np.float32) if bias is None else bias
-        return Matrix(pack(weight), pack(bias), pack(steps), inputs, outputs, gated, bits)
+            weight, scales = _quantised(weight, bits)
+        if bias is None:
+            bias = np.zeros(rows, np.float32)
+        return CpuMatrix(
+            weight=self.constant(_as_panels(weight, outputs, gated)),
+            bias=self.constant(_as_panels(bias, outputs, gated)),
+            scales=self.constant(_as_panels(scales, outputs, gated)),
+            inputs=inputs,
+            outputs=outputs,
+            gated=gated,
+            bits=bits,
+        )
 
     def cache(
         self,
@@ -95,92 +121,140 @@ class CpuKernels(CpuMemory):
         *,
         exact: bool = False,
         is_suffix: bool = False,
-    ) -> Cache:
-        capacity = round_up(capacity, 4 if is_suffix else PANEL)  # four keys of 52 or 64 end on a cache line
-        entries = self.zeros((slots, heads, paths, capacity * (size + round_up(size, PANEL))), np.float32)
-        return Cache(entries, heads, paths, capacity, size, is_suffix)
+    ) -> CpuCache:
+        """See `Kernels.cache`. It is always float32, and attention.py gives its layout."""
+        # The keys of a suffix are rows, not panels. Four keys of size 52 or 64 end on a cache line.
+        capacity = round_up(capacity, 4 if is_suffix else PANEL)
+        entries = self.zeros((slots, heads, paths, entry_floats(capacity, size)), np.float32)
+        return CpuCache(entries=entries, heads=heads, paths=paths, capacity=capacity, size=size, is_suffix=is_suffix)
 
     def linear(
-        self, x: np.ndarray, matrix: Matrix, *, norm: bool = False, residual: np.ndarray | None = None
+        self, x: np.ndarray, matrix: CpuMatrix, *, norm: bool = False, residual: np.ndarray | None = None
     ) -> np.ndarray:
-        weight, bias, steps, inputs, outputs, gated, bits = matrix
-        rows, panels = math.prod(x.shape[:-1]), len(weight)
-        out = self._empty((*x.shape[:-1], outputs))
-        block = _even_block(rows, min(max(_BLOCK_FLOATS // inputs, 6 * TILE), 24 * TILE))
-        arguments = Linear(
-            x, weight, bias, steps, residual, out, rows, inputs, outputs, panels, block, norm, gated, bits
+        """See `Kernels.linear`."""
+        rows = math.prod(x.shape[:-1])
+        out = self._empty((*x.shape[:-1], matrix.outputs))
+        most_rows = min(max(_BLOCK_FLOATS // matrix.inputs, 6 * TILE), 24 * TILE)
+        call = LinearCall(
+            x=x,
+            weight=matrix.weight,
+            bias=matrix.bias,
+            weight_scales=matrix.scales,
+            residual=residual,
+            out=out,
+            rows=rows,
+            inputs=matrix.inputs,
+            outputs=matrix.outputs,
+            panels=len(matrix.weight),
+            block_rows=_block_rows(rows, most_rows),
+            norm=norm,
+            gated=matrix.gated,
+            bits=matrix.bits,
         )
-        self._call(arguments, ceil_div(rows, block) * panels, block * (PANEL + 1 + round_up(inputs, LANES) // 2))
+        self._record(call, tasks=ceil_div(rows, call.block_rows) * call.panels, work_floats=linear_work_floats(call))
         return out
 
     def norm(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
+        """See `Kernels.norm`."""
         out = self._empty(x.shape)
-        self._call(NormCall(x, gain, out, x.shape[-1]), math.prod(x.shape[:-1]))
+        self._record(NormCall(x=x, gain=gain, out=out, width=x.shape[-1]), tasks=math.prod(x.shape[:-1]))
         return out
 
     def qkv(
-        self, x: np.ndarray, matrix: Matrix, rotary: np.ndarray, cache: Cache, span: Span
-    ) -> tuple[np.ndarray, Cache]:
+        self, x: np.ndarray, matrix: CpuMatrix, rotary: np.ndarray, cache: CpuCache, span: Span
+    ) -> tuple[np.ndarray, CpuCache]:
+        """See `Kernels.qkv`."""
         queries = self._empty((*x.shape[:-1], cache.heads * cache.size))
         self._store(self.linear(x, matrix, norm=True), queries, rotary, cache, span)
         return queries, cache
 
-    def kv(self, x: np.ndarray, matrix: Matrix, cache: Cache, span: Span) -> Cache:
+    def kv(self, x: np.ndarray, matrix: CpuMatrix, cache: CpuCache, span: Span) -> CpuCache:
+        """See `Kernels.kv`."""
         self._store(self.linear(x, matrix, norm=True), None, None, cache, span)
         return cache
 
     def _store(
-        self, projected: np.ndarray, queries: np.ndarray | None, rotary: np.ndarray | None, cache: Cache, span: Span
+        self, projected: np.ndarray, queries: np.ndarray | None, rotary: np.ndarray | None, cache: CpuCache, span: Span
     ) -> None:
-        rest, tasks, _ = _by_heads(projected.shape, cache, span)
-        self._call(Store(projected, queries, rotary, *rest), tasks, cache.size)
+        series, paths, length, _ = projected.shape
+        rows = _row_blocks(span, paths, length)
+        call = StoreCall(projected=projected, queries=queries, rotary=rotary, cache=cache, rows=rows)
+        self._record(call, tasks=series * cache.heads * rows.blocks, work_floats=cache.size)
 
-    def attention(self, q: np.ndarray, suffix: Cache, prefix: Cache | None, span: Span) -> np.ndarray:
+    def attention(self, q: np.ndarray, suffix: CpuCache, prefix: CpuCache | None, span: Span) -> np.ndarray:
+        """See `Kernels.attention`."""
         return self._attend(q, None, suffix, prefix, span)
 
     def fine_attention(
-        self, table: np.ndarray, coarse: np.ndarray, suffix: Cache, prefix: Cache, span: Span
+        self, table: np.ndarray, coarse: np.ndarray, suffix: CpuCache, prefix: CpuCache, span: Span
     ) -> np.ndarray:
+        """See `Kernels.fine_attention`."""
         return self._attend(table, coarse, suffix, prefix, span)
 
     def _attend(
-        self, queries: np.ndarray, ids: np.ndarray | None, suffix: Cache, prefix: Cache | None, span: Span
+        self, queries: np.ndarray, ids: np.ndarray | None, suffix: CpuCache, prefix: CpuCache | None, span: Span
     ) -> np.ndarray:
-        out = self._empty((*(queries if ids is None else ids).shape[:3], suffix.heads * suffix.size))
-        entries, capacity = (None, 0) if prefix is None else (prefix.entries, prefix.capacity)
-        # An odd number of panels spreads rows over the cache's sets.
-        stride = (capacity + round_up(suffix.capacity, PANEL)) | PANEL
-        rest, tasks, block = _by_heads(out.shape, suffix, span)
-        work_floats = block * (stride + round_up(suffix.size, PANEL) + suffix.size + 1)
-        self._call(Attend(queries, ids, out, entries, capacity, stride, *rest), tasks, work_floats)
+        series, paths, length, _ = queries.shape if ids is None else ids.shape
+        out = self._empty((series, paths, length, suffix.heads * suffix.size))
+        prefix_capacity = 0 if prefix is None else prefix.capacity
+        call = AttendCall(
+            queries=queries,
+            ids=ids,
+            out=out,
+            prefix=None if prefix is None else prefix.entries,
+            prefix_capacity=prefix_capacity,
+            # An odd number of panels spreads the rows of scores over the sets of the CPU's cache.
+            scores_stride=(prefix_capacity + round_up(suffix.capacity, PANEL)) | PANEL,
+            suffix=suffix,
+            rows=_row_blocks(span, paths, length),
+        )
+        self._record(call, tasks=series * suffix.heads * call.rows.blocks, work_floats=attend_work_floats(call))
         return out
 
-    def binarise(self, x: np.ndarray, matrix: Matrix, coarse_bits: int) -> np.ndarray:
+    def binarise(self, x: np.ndarray, matrix: CpuMatrix, coarse_bits: int) -> np.ndarray:
+        """See `Kernels.binarise`."""
         tokens = self._empty((*x.shape[:3], 2), np.int32)
         self._convert_bits(tokens, self.linear(x, matrix), coarse_bits, pack=True)
         return tokens
 
-    def unbinarise(self, tokens: np.ndarray, matrix: Matrix, coarse_bits: int) -> np.ndarray:
+    def unbinarise(self, tokens: np.ndarray, matrix: CpuMatrix, coarse_bits: int) -> np.ndarray:
+        """See `Kernels.unbinarise`."""
         latent = self._empty((*tokens.shape[:3], matrix.inputs))
         self._convert_bits(tokens, latent, coarse_bits, pack=False)
         return self.linear(latent, matrix)
 
     def _convert_bits(self, tokens: np.ndarray, latent: np.ndarray, coarse_bits: int, pack: bool) -> None:
-        series, paths, count, bits = latent.shape
-        self._call(Bits(tokens, latent, count, bits, coarse_bits, pack), series * paths)
+        series, paths, length, bits = latent.shape
+        call = BitsCall(tokens=tokens, latent=latent, length=length, bits=bits, coarse_bits=coarse_bits, pack=pack)
+        self._record(call, tasks=series * paths)
 
     def embed(self, tokens: np.ndarray, stamps: np.ndarray, tables: Embedding) -> np.ndarray:
-        series, paths, count, _ = tokens.shape
+        """See `Kernels.embed`."""
+        series, paths, length, _ = tokens.shape
         width = tables.coarse.shape[1]
-        out = self._empty((series, paths, count, width))
-        self._call(Embed(tokens, stamps, *tables, out, paths, count, width), series * paths)
+        out = self._empty((series, paths, length, width))
+        call = EmbedCall(
+            tokens=tokens,
+            stamps=stamps,
+            coarse=tables.coarse,
+            fine=tables.fine,
+            calendar=tables.calendar,
+            out=out,
+            paths=paths,
+            length=length,
+            width=width,
+        )
+        self._record(call, tasks=series * paths)
         return out
 
     def sample(
         self, logits: np.ndarray, uniforms: np.ndarray, settings: np.ndarray, coarse: np.ndarray | None = None
     ) -> np.ndarray:
+        """See `Kernels.sample`."""
         series, paths, _, vocabulary = logits.shape
         out = self._empty((series, paths, 1, 1 if coarse is None else 2), np.int32)
-        arguments = Sample(logits, uniforms, settings, coarse, out, vocabulary)
-        self._call(arguments, series * paths, 2 * round_up(vocabulary, LANES) + 1)
+        call = SampleCall(
+            logits=logits, uniforms=uniforms, settings=settings, coarse=coarse, out=out, vocabulary=vocabulary
+        )
+        self._record(call, tasks=series * paths, work_floats=sample_work_floats(call))
         return out

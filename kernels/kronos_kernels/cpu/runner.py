@@ -1,100 +1,132 @@
 """The compiled loop in which threads share out a recorded list of calls.
 
-Each call is cut into tasks. A worker does its own share and then takes what is left of the others', so a thread that
-is late, or never comes, costs only its help.
+Each call is cut into tasks. A worker does its own share of them and then steals what is left of the others' shares, so
+nobody waits for a thread that starts late or never. A call begins once all the tasks of the one before are finished.
+Worker 0 is the leader: the thread that asked for the job.
 """
 
-import contextlib
 import hashlib
-import logging
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from numba import int64, njit
-from numba.core.event import Listener, install_listener
+from numba import int64
 
-from kronos_kernels.cpu.attention import Attend, Store, attend, store_heads
-from kronos_kernels.cpu.linear import Linear, NormCall, linear, norm
-from kronos_kernels.cpu.native import Floats, Words, atomic_add, atomic_read, native, pointer_to, unpack, yield_core
-from kronos_kernels.cpu.sampling import Sample, sample
-from kronos_kernels.cpu.tokens import Bits, Embed, Move, convert_bits, embed, move
+from kronos_kernels.cpu.attention import AttendCall, StoreCall, attend, store_heads
+from kronos_kernels.cpu.linear import LinearCall, NormCall, linear, norm
+from kronos_kernels.cpu.numba_internals import compile_entry_point, jit, pointer_to, unpack
+from kronos_kernels.cpu.primitives import Floats, Words, atomic_add, atomic_read, yield_core
+from kronos_kernels.cpu.sampling import SampleCall, sample
+from kronos_kernels.cpu.tokens import BitsCall, EmbedCall, MoveCall, convert_bits, embed, move
 
-CODES = {layout: code for code, layout in enumerate((Linear, Attend, Store, NormCall, Sample, Move, Embed, Bits))}
-CALL_WORDS = 2 + max(len(layout.__annotations__) for layout in CODES)  # code, tasks, arguments
-LINE = 16  # words between counters, so that no two share a pair of cache lines
-STOP, _EPOCH, _INSIDE, _JOB = (LINE * i for i in range(4))  # a pool's control words; the epoch is odd during a job
+# A recorded call is a row of int64 words: its opcode, its number of tasks, and then its arguments.
+_LINEAR, _ATTEND, _STORE, _NORM, _SAMPLE, _MOVE, _EMBED, _BITS = range(8)
+OPCODES: dict[type, int] = {
+    LinearCall: _LINEAR,
+    AttendCall: _ATTEND,
+    StoreCall: _STORE,
+    NormCall: _NORM,
+    SampleCall: _SAMPLE,
+    MoveCall: _MOVE,
+    EmbedCall: _EMBED,
+    BitsCall: _BITS,
+}
+
+
+def _word_count(annotation: type) -> int:
+    """The words that a value takes: one, or for a NamedTuple those of its fields."""
+    if hasattr(annotation, "_fields"):
+        return sum(_word_count(field) for field in annotation.__annotations__.values())
+    return 1
+
+
+CALL_WORDS = 2 + max(_word_count(call) for call in OPCODES)
+
+COUNTER_STRIDE = 16  # Counters lie this many words apart, so that no two share a pair of cache lines.
+
+# The words through which the threads of a pool talk to each other.
+STOP = 0  # Not 0 once the pool is shut down.
+_EPOCH = COUNTER_STRIDE  # Goes up at the start and at the end of each job, so it is odd during one.
+_INSIDE = 2 * COUNTER_STRIDE  # How many threads are in the current job.
+_JOB = 3 * COUNTER_STRIDE  # The address of the current job's CallList.
 CONTROL_WORDS = _JOB + 1
-_SPINS = 2000  # looks at a counter before offering the core to other threads
-_IDLE_YIELDS = 1000  # such offers before an idle worker goes to sleep: a millisecond or two
+
+_SPINS = 2000  # A waiting thread reads a counter this often before it offers its core to other threads.
+_IDLE_YIELDS = 1000  # An idle worker goes to sleep after this many offers, which take a millisecond or two.
 
 
 class CallList(NamedTuple):
-    calls: Words
+    """A job for the pool: the calls of one recorded pass, and the memory that they run in."""
+
+    calls: Words  # [length, CALL_WORDS]
     length: int
-    counters: Words  # for each call, the tasks finished and each worker's tasks taken
-    work: Floats
-    work_floats: int  # for each worker
+    counters: Words  # For each call: the tasks finished, then the tasks taken from each worker's share.
+    work: Floats  # [workers, work_floats]: each worker's temporary memory
+    work_floats: int
 
 
-@native
-def _do(call: Words, task: int, previous: int, work: Floats) -> None:
-    code, arguments = call[0], call + 2
-    if code == 0:
-        linear(unpack(arguments, Linear), task, previous, work)
-    elif code == 1:
-        attend(unpack(arguments, Attend), task, work)
-    elif code == 2:
-        store_heads(unpack(arguments, Store), task, work)
-    elif code == 3:
+@jit
+def _run_task(call: Words, task: int, previous_task: int, work: Floats) -> None:
+    opcode, arguments = call[0], call + 2
+    if opcode == _LINEAR:
+        linear(unpack(arguments, LinearCall), task, previous_task, work)
+    elif opcode == _ATTEND:
+        attend(unpack(arguments, AttendCall), task, work)
+    elif opcode == _STORE:
+        store_heads(unpack(arguments, StoreCall), task, work)
+    elif opcode == _NORM:
         norm(unpack(arguments, NormCall), task)
-    elif code == 4:
-        sample(unpack(arguments, Sample), task, work)
-    elif code == 5:
-        move(unpack(arguments, Move), task)
-    elif code == 6:
-        embed(unpack(arguments, Embed), task)
+    elif opcode == _SAMPLE:
+        sample(unpack(arguments, SampleCall), task, work)
+    elif opcode == _MOVE:
+        move(unpack(arguments, MoveCall), task)
+    elif opcode == _EMBED:
+        embed(unpack(arguments, EmbedCall), task)
     else:
-        convert_bits(unpack(arguments, Bits), task)
+        convert_bits(unpack(arguments, BitsCall), task)
 
 
-@native
+@jit
 def _wait_for(word: Words, value: int) -> None:
-    looks = 0
+    spins = 0
     while atomic_read(word) != value:
-        looks += 1
-        if looks > _SPINS:
+        spins += 1
+        if spins > _SPINS:
             yield_core()
 
 
-@native
-def _work(job: CallList, worker: int, workers: int) -> None:
+@jit
+def _run_job(job: CallList, worker: int, workers: int) -> None:
+    """Do this worker's part of every call, in order."""
     work = job.work + worker * job.work_floats
     for index in range(job.length):
         call = job.calls + index * CALL_WORDS
-        finished = job.counters + index * (workers + 1) * LINE
-        tasks, done, previous = call[1], 0, -1
+        finished = job.counters + index * (workers + 1) * COUNTER_STRIDE
+        tasks = call[1]
+        done, previous_task = 0, -1
         for turn in range(workers):
             owner = (worker + turn) % workers
-            taken = finished + (owner + 1) * LINE
+            taken = finished + (owner + 1) * COUNTER_STRIDE
             first, end = tasks * owner // workers, tasks * (owner + 1) // workers
             while first + atomic_read(taken) < end:
                 task = first + atomic_add(taken, 1)
-                if task < end:
-                    _do(call, task, previous, work)
-                    done, previous = done + 1, task
+                if task < end:  # Another thread may have taken the last one in between.
+                    _run_task(call, task, previous_task, work)
+                    done += 1
+                    previous_task = task
         atomic_add(finished, done)
         _wait_for(finished, tasks)
 
 
-@native
-def _next_job(control: Words, seen: int) -> int:
-    """Wait for a job after epoch `seen`, and step inside it. Returns its epoch, or 0 if none comes soon."""
+@jit
+def _join_next_job(control: Words, last_epoch: int) -> int:
+    """Wait for a job other than that of `last_epoch`, and join it. Returns its epoch, or 0 if none comes soon."""
     for _ in range(_IDLE_YIELDS):
         for _ in range(_SPINS):
             epoch = atomic_read(control + _EPOCH)
-            if epoch & 1 and epoch != seen:
+            if epoch & 1 and epoch != last_epoch:
+                # The job may end before this thread is counted, so look again once it is.
                 atomic_add(control + _INSIDE, 1)
                 if atomic_read(control + _EPOCH) == epoch:
                     return epoch
@@ -105,48 +137,42 @@ def _next_job(control: Words, seen: int) -> int:
     return 0
 
 
-class _Announce(Listener):
-    said = False
-
-    def on_start(self, event: object) -> None:
-        if not self.said:
-            logging.getLogger(__name__).warning("kronos-rt: compiling the CPU kernels for this machine, once")
-        self.said = True
-
-    def on_end(self, event: object) -> None:
-        pass
+def _source_hash() -> int:
+    """A hash of every file that the compiled code depends on, small enough for an int64."""
+    folder = Path(__file__).parent
+    files = [folder.parent / "api.py", *sorted(folder.glob("*.py"))]
+    sources = b"".join(file.read_bytes() for file in files)
+    return int.from_bytes(hashlib.blake2b(sources, digest_size=7).digest())
 
 
 @cache
-def compiled() -> Callable[[int, int, int, int], int]:
-    """enter(control, worker, workers, job): worker 0 leads `job`; any other helps with jobs until they stop coming."""
-    # Numba's disk cache watches one file, but its key includes a closure's variables.
-    folder = Path(__file__).parent
-    files = [folder.parent / "api.py", *sorted(folder.glob("*.py"))]
-    sources = int.from_bytes(hashlib.blake2b(b"".join(map(Path.read_bytes, files)), digest_size=7).digest())
+def entry_point() -> Callable[[int, int, int, int], int]:
+    """Compile all the kernels, or load them from Numba's disk cache.
 
-    def enter(address: int, worker: int, workers: int, job: int) -> int:
-        control = pointer_to(address, int64)
+    Returns:
+        enter(control_address, worker, workers, job_address), which releases the GIL. Worker 0 starts the CallList at
+        `job_address`, and returns when it is done. Any other worker helps with jobs until they stop coming.
+    """
+    # Numba's disk cache notices changes in this file alone. But its key includes the variables of a closure, so `enter`
+    # returns this hash, only to have it in its closure.
+    source_hash = _source_hash()
+
+    def enter(control_address: int, worker: int, workers: int, job_address: int) -> int:
+        control = pointer_to(control_address, int64)
         if worker == 0:
-            new = unpack(pointer_to(job, int64), CallList)
-            for counter in range(new.length * (workers + 1)):
-                new.counters[counter * LINE] = 0
-            control[_JOB] = job
+            job = unpack(pointer_to(job_address, int64), CallList)
+            for counter in range(job.length * (workers + 1)):
+                job.counters[counter * COUNTER_STRIDE] = 0
+            control[_JOB] = job_address
             atomic_add(control + _EPOCH, 1)
-        epoch = _next_job(control, 0)
+        epoch = _join_next_job(control, 0)
         while epoch:
-            _work(unpack(pointer_to(control[_JOB], int64), CallList), worker, workers)
+            _run_job(unpack(pointer_to(control[_JOB], int64), CallList), worker, workers)
             atomic_add(control + _INSIDE, -1)
-            epoch = _next_job(control, epoch) if worker else 0
+            epoch = 0 if worker == 0 else _join_next_job(control, epoch)
         if worker == 0:
             atomic_add(control + _EPOCH, 1)
             _wait_for(control + _INSIDE, 0)
-        return sources
+        return source_hash
 
-    function = njit(nogil=True, error_model="numpy", _nrt=False)(enter)
-    with contextlib.suppress(RuntimeError):  # in a read-only container there is no folder for a cache
-        function.enable_caching()
-    with install_listener("numba:run_pass", _Announce()):
-        function.compile(int64(int64, int64, int64, int64))
-    function.disable_compile()
-    return function
+    return compile_entry_point(enter, int64(int64, int64, int64, int64))

@@ -1,41 +1,52 @@
-"""Temperature, top-k, top-p and the inverse CDF, without a sort. A task is one path."""
+"""Sampling by inverse CDF with temperature, top-k and top-p, and without a sort."""
 
 import math
 from typing import NamedTuple
 
 from numba import float32, int32
 
-from kronos_kernels.cpu.native import Floats, Ints, given, native, pointer_to, round_up
+from kronos_kernels.cpu.numba_internals import jit, pointer_to
+from kronos_kernels.cpu.primitives import Floats, Ints, not_null, round_up
 from kronos_kernels.cpu.vector import LANES, copy, exp, lane_max, lane_sum, load, maximum, splat, store, where_at_most
 
 _INFINITY_BITS = 0x7F800000
 
 
-class Sample(NamedTuple):
-    logits: Floats
-    uniforms: Floats
-    settings: Floats
-    coarse: Ints
-    out: Ints
+class SampleCall(NamedTuple):
+    """The arguments of `sample`. There is a row for each path of each series."""
+
+    logits: Floats  # [rows, vocabulary]
+    uniforms: Floats  # [rows, 2]
+    settings: Floats  # temperature, top-k, top-p
+    coarse: Ints  # [rows] when the fine subtoken is drawn, and null when the coarse one is
+    out: Ints  # [rows, 2] with `coarse`, and [rows] without
     vocabulary: int
 
 
-@native
+@jit
 def _within(gaps: Floats, weights: Floats, count: int, limit: float, by_count: bool) -> float:
-    """The number, or the weight, of the tokens at most `limit` below the best."""
+    """The total weight, or `by_count` the number, of the tokens whose logit is at most `limit` below the best."""
     total = splat(0.0)
     for i in range(0, count, LANES):
         total = total + where_at_most(load(gaps + i), limit, splat(1.0) if by_count else load(weights + i))
     return lane_sum(total)
 
 
-@native
-def sample(a: Sample, row: int, work: Floats) -> None:
-    temperature, top_k, top_p = a.settings[0], a.settings[1], a.settings[2]
-    count = round_up(a.vocabulary, LANES)
+def sample_work_floats(call: SampleCall) -> int:
+    """The size of the `work` that `sample` needs for this call: each token's gap and weight, and the limit."""
+    return 2 * round_up(call.vocabulary, LANES) + 1
+
+
+@jit
+def sample(call: SampleCall, row: int, work: Floats) -> None:
+    """Draw the subtoken of one `row` into call.out. `work` is this thread's temporary memory."""
+    temperature, top_k, top_p = call.settings[0], call.settings[1], call.settings[2]
+    count = round_up(call.vocabulary, LANES)
     gaps, weights, limit = work, work + count, work + 2 * count
+
+    # A token's gap is how far its logit lies below the best. The padding gets an infinite gap, and so no weight.
     store(gaps + (count - LANES), -math.inf)
-    copy(gaps, a.logits + row * a.vocabulary, a.vocabulary)
+    copy(gaps, call.logits + row * call.vocabulary, call.vocabulary)
     highest = splat(-math.inf)
     for i in range(0, count, LANES):
         highest = maximum(highest, load(gaps + i))
@@ -45,44 +56,46 @@ def sample(a: Sample, row: int, work: Floats) -> None:
         store(gaps + i, gap)
         store(weights + i, exp((0.0 - gap) / temperature))
 
-    # Both filters keep the tokens within some gap of the best. Gaps order as their bits do, so bisect on those.
+    # Both filters keep the tokens whose gap is within some limit. Floats that are not negative are in the same order
+    # as their bits, so bisection on the bits finds the least limit that keeps more than enough.
     limit[0] = math.inf
     if top_k == 1:
         limit[0] = 0
     elif top_k > 0 or top_p < 1:
         by_count = top_k > 0
         enough = top_k - float32(0.5) if by_count else top_p * _within(gaps, weights, count, limit[0], by_count)
-        bits = pointer_to(limit, int32)
+        limit_bits = pointer_to(limit, int32)
         low, high = 0, _INFINITY_BITS
         while low < high:
-            bits[0] = (low + high) // 2
+            limit_bits[0] = (low + high) // 2
             if _within(gaps, weights, count, limit[0], by_count) > enough:
-                high = bits[0]
+                high = limit_bits[0]
             else:
-                low = bits[0] + 1
-        bits[0] = low
+                low = limit_bits[0] + 1
+        limit_bits[0] = low
 
-    half = 1 if given(a.coarse) else 0
-    target = a.uniforms[2 * row + half] * _within(gaps, weights, count, limit[0], False)
-    # Walk by vectors, then by tokens. The last token with any weight takes what rounding leaves over.
-    first, before, reached = 0, 0.0, 0.0
+    # Find the vector in which the CDF passes the target, and then the token in it. If rounding keeps the CDF short of
+    # the target, the last token with any weight is drawn.
+    subtoken = 1 if not_null(call.coarse) else 0
+    target = call.uniforms[2 * row + subtoken] * _within(gaps, weights, count, limit[0], False)
+    first, cdf_before, cdf = 0, 0.0, 0.0
     for i in range(0, count, LANES):
         kept = where_at_most(load(gaps + i), limit[0], load(weights + i))
         store(weights + i, kept)
         weight = lane_sum(kept)
         if weight > 0:
-            first, before = i, reached
-            reached += weight
-            if reached > target:
+            first, cdf_before = i, cdf
+            cdf += weight
+            if cdf > target:
                 break
-    drawn = 0
-    for i in range(first, min(first + LANES, a.vocabulary)):
+    drawn, cdf = 0, cdf_before
+    for i in range(first, min(first + LANES, call.vocabulary)):
         if weights[i] > 0:
             drawn = i
-            before += weights[i]
-            if before > target:
+            cdf += weights[i]
+            if cdf > target:
                 break
-    if half:
-        a.out[2 * row], a.out[2 * row + 1] = a.coarse[row], drawn
+    if not_null(call.coarse):
+        call.out[2 * row], call.out[2 * row + 1] = call.coarse[row], drawn
     else:
-        a.out[row] = drawn
+        call.out[row] = drawn

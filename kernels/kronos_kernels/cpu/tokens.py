@@ -1,84 +1,99 @@
-"""Work on tokens: moving, embedding, packing and unpacking them. A task is one path of one series."""
+"""Moving, embedding, packing and unpacking tokens. A task is one path of one series: series * paths + path."""
 
 from typing import NamedTuple
 
 from kronos_kernels.api import CALENDAR_SIZES
-from kronos_kernels.cpu.native import Floats, Ints, given, native
+from kronos_kernels.cpu.numba_internals import jit
+from kronos_kernels.cpu.primitives import Floats, Ints, not_null
 from kronos_kernels.cpu.vector import LANES, copy, load_some, store_some
 
-_HOURS, _WEEKDAYS, _DAYS, _MONTHS = (sum(CALENDAR_SIZES[:field]) for field in range(1, 5))
+_CALENDAR_FIELDS = len(CALENDAR_SIZES)
+# The row at which each field starts in the calendar's table.
+_MINUTES, _HOURS, _WEEKDAYS, _DAYS, _MONTHS = (sum(CALENDAR_SIZES[:field]) for field in range(_CALENDAR_FIELDS))
 
 
-class Move(NamedTuple):
-    buffer: Floats  # any 32-bit words
-    values: Floats
-    slots: Ints
-    first: Ints
-    tape_paths: int
-    tape_length: int
+class MoveCall(NamedTuple):
+    """The arguments of `move`. The two arrays may hold any 32-bit words."""
+
+    buffer: Floats  # [slots, buffer_paths, buffer_length, width]
+    values: Floats  # [series, paths, length, width]
+    slots: Ints  # [series], or null for 0, 1, ...
+    first: Ints  # [series]: the first position to copy in the buffer
+    buffer_paths: int
+    buffer_length: int
     paths: int
     length: int
     width: int
-    to_tape: int
+    to_buffer: int
 
 
-class Embed(NamedTuple):
-    tokens: Ints
-    stamps: Ints
-    coarse: Floats
+class EmbedCall(NamedTuple):
+    """The arguments of `embed`."""
+
+    tokens: Ints  # [series, paths, length, 2]
+    stamps: Ints  # [series, length, 5]
+    coarse: Floats  # These three are the tables of an `Embedding`.
     fine: Floats
     calendar: Floats
-    out: Floats
+    out: Floats  # [series, paths, length, width]
     paths: int
     length: int
     width: int
 
 
-class Bits(NamedTuple):
-    tokens: Ints
-    latent: Floats
+class BitsCall(NamedTuple):
+    """The arguments of `convert_bits`."""
+
+    tokens: Ints  # [series, paths, length, 2]
+    latent: Floats  # [series, paths, length, bits]
     length: int
     bits: int
     coarse_bits: int
     pack: int
 
 
-@native
-def move(a: Move, task: int) -> None:
-    series, path = divmod(task, a.paths)
-    slot = a.slots[series] if given(a.slots) else series
-    buffer = a.buffer + ((slot * a.tape_paths + path % a.tape_paths) * a.tape_length + a.first[series]) * a.width
-    values = a.values + task * a.length * a.width
-    target, source = (buffer, values) if a.to_tape else (values, buffer)
-    copy(target, source, a.length * a.width)
+@jit
+def move(call: MoveCall, task: int) -> None:
+    """Copy the values of one `task` to the buffer if call.to_buffer, and from it otherwise."""
+    series, path = divmod(task, call.paths)
+    slot = call.slots[series] if not_null(call.slots) else series
+    buffer_path = slot * call.buffer_paths + path % call.buffer_paths  # A buffer of one path serves all paths.
+    buffer = call.buffer + (buffer_path * call.buffer_length + call.first[series]) * call.width
+    values = call.values + task * call.length * call.width
+    target, source = (buffer, values) if call.to_buffer else (values, buffer)
+    copy(target, source, call.length * call.width)
 
 
-@native
-def embed(a: Embed, task: int) -> None:
-    for t in range(a.length):
-        row = task * a.length + t
-        stamp = a.stamps + (task // a.paths * a.length + t) * 5
-        coarse, fine = a.coarse + a.tokens[2 * row] * a.width, a.fine + a.tokens[2 * row + 1] * a.width
-        fields = (stamp[0] + 0, stamp[1] + _HOURS, stamp[2] + _WEEKDAYS, stamp[3] + _DAYS, stamp[4] + _MONTHS)
-        for i in range(0, a.width, LANES):
-            left = a.width - i
+@jit
+def embed(call: EmbedCall, task: int) -> None:
+    """For each position of one `task`, add up the embeddings of its two subtokens and five calendar fields."""
+    series, width = task // call.paths, call.width
+    for t in range(call.length):
+        row = task * call.length + t
+        stamp = call.stamps + (series * call.length + t) * _CALENDAR_FIELDS
+        coarse = call.coarse + call.tokens[2 * row] * width
+        fine = call.fine + call.tokens[2 * row + 1] * width
+        fields = (stamp[0] + _MINUTES, stamp[1] + _HOURS, stamp[2] + _WEEKDAYS, stamp[3] + _DAYS, stamp[4] + _MONTHS)
+        for i in range(0, width, LANES):
+            left = width - i
             total = load_some(coarse + i, left) + load_some(fine + i, left)
             for field in fields:
-                total = total + load_some(a.calendar + field * a.width + i, left)
-            store_some(a.out + row * a.width + i, total, left)
+                total = total + load_some(call.calendar + field * width + i, left)
+            store_some(call.out + row * width + i, total, left)
 
 
-@native
-def convert_bits(a: Bits, task: int) -> None:
-    """Signs to tokens if `pack`; otherwise tokens to -1 and 1."""
-    for row in range(task * a.length, (task + 1) * a.length):
-        latent, tokens = a.latent + row * a.bits, a.tokens + 2 * row
-        if a.pack:
+@jit
+def convert_bits(call: BitsCall, task: int) -> None:
+    """Pack the signs of one `task`'s latents into tokens if call.pack. Otherwise unpack its tokens to -1 and 1."""
+    for row in range(task * call.length, (task + 1) * call.length):
+        latent, tokens = call.latent + row * call.bits, call.tokens + 2 * row
+        if call.pack:
             code = 0
-            for bit in range(a.bits):
+            for bit in range(call.bits):
                 code |= (latent[bit] > 0) << bit
-            tokens[0], tokens[1] = code & ((1 << a.coarse_bits) - 1), code >> a.coarse_bits
+            tokens[0] = code & ((1 << call.coarse_bits) - 1)
+            tokens[1] = code >> call.coarse_bits
         else:
-            code = tokens[0] | tokens[1] << a.coarse_bits
-            for bit in range(a.bits):
-                latent[bit] = (code >> bit & 1) * 2 - 1
+            code = tokens[0] | (tokens[1] << call.coarse_bits)
+            for bit in range(call.bits):
+                latent[bit] = ((code >> bit) & 1) * 2 - 1

@@ -1,0 +1,197 @@
+"""Everything that leans on the private parts of Numba and llvmlite, and the check of their versions.
+
+The other files of this package use only documented interfaces. To support a new release of either library, read this
+file against it, run tests/kernels/test_cpu.py, and raise the bound both here and in pyproject.toml.
+"""
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable
+from typing import Any, get_type_hints
+
+import llvmlite
+import numba
+
+# For each library, the oldest supported release and the first one that is too new.
+SUPPORTED_VERSIONS = {"numba": ("0.62", "0.69"), "llvmlite": ("0.45", "0.51")}
+
+
+def _release(version: str) -> list[int]:
+    """The major and minor numbers of a version such as "0.62.1rc1"."""
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def check_version(library: str, version: str) -> None:
+    """Raise ImportError, with the command that mends it, unless this `version` of `library` is supported."""
+    oldest, too_new = SUPPORTED_VERSIONS[library]
+    if not _release(oldest) <= _release(version) < _release(too_new):
+        requirements = " ".join(f'"{name}>={low},<{high}"' for name, (low, high) in SUPPORTED_VERSIONS.items())
+        raise ImportError(f"the CPU kernels don't support {library} {version}: run `pip install {requirements}`")
+
+
+check_version("numba", numba.__version__)
+check_version("llvmlite", llvmlite.__version__)
+
+# These come after the check, because in another version they may fail with an error that doesn't name the cause.
+from llvmlite import ir  # noqa: E402
+from numba import float32, int64, njit, types  # noqa: E402
+from numba.core import cgutils  # noqa: E402
+from numba.core.event import Listener, install_listener  # noqa: E402
+from numba.core.registry import cpu_target  # noqa: E402
+from numba.extending import intrinsic, models, register_model  # noqa: E402
+
+# What Numba compiles for, in LLVM's words: "x86_64-unknown-linux-gnu" and {"+avx2", "-avx512f", ...}, for example.
+TARGET_TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
+TARGET_FEATURES = frozenset(_features.split(","))
+
+# The decorator of a function that only compiled code calls. It gets no wrapper for Python, which saves compile time,
+# and no reference counting, so it can't make arrays.
+jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+
+class _CompileNotice(Listener):
+    """Logs one line when Numba starts to compile, which it doesn't do for code that is in its disk cache."""
+
+    logged = False
+
+    def on_start(self, event: object) -> None:
+        if not self.logged:
+            logging.getLogger(__name__).warning("kronos-rt: compiling the CPU kernels for this machine, once")
+        self.logged = True
+
+    def on_end(self, event: object) -> None:
+        pass
+
+
+def compile_entry_point(function: Callable[..., Any], signature: Any) -> Any:
+    """Compile `function` for one Numba `signature`, or load it from the disk cache. The result releases the GIL."""
+    compiled = njit(nogil=True, error_model="numpy", _nrt=False)(function)
+    with contextlib.suppress(RuntimeError):  # A read-only container has no folder for a cache.
+        compiled.enable_caching()
+    with install_listener("numba:run_pass", _CompileNotice()):
+        compiled.compile(signature)
+    compiled.disable_compile()
+    return compiled
+
+
+class Pointer(types.CPointer):
+    """Numba's type of a raw pointer. It is a class of our own, so that overloading `+` affects nobody else's code."""
+
+
+register_model(Pointer)(models.PointerModel)
+
+
+class VectorType(types.Type):
+    """Numba's type of a SIMD vector of `lanes` float32."""
+
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"float32x{lanes}")
+        self.lanes = lanes
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector_type: VectorType) -> None:
+        super().__init__(manager, vector_type, ir.VectorType(ir.FloatType(), vector_type.lanes))
+
+
+def define_intrinsic(result: Any, emit: Callable[..., Any]) -> Any:
+    """Make a function that compiled code can call, from one that writes LLVM instructions.
+
+    Args:
+        result: Numba's type of what the function returns, or `types.void`.
+        emit: emit(builder, *values) writes the instructions, and returns the result if there is one. It receives
+            every integer as int64 and every float as float32.
+    """
+
+    def typer(typing_context: Any, *argument_types: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
+            values = []
+            for kind, value in zip(argument_types, cgutils.unpack_tuple(builder, packed[0]), strict=True):
+                if isinstance(kind, types.Float):
+                    value = context.cast(builder, value, kind, float32)
+                elif isinstance(kind, types.Integer):
+                    value = context.cast(builder, value, kind, int64)
+                values.append(value)
+            returned = emit(builder, *values)
+            return context.get_dummy_value() if result == types.void else returned
+
+        return result(types.StarArgTuple.from_types(argument_types)), generate
+
+    return intrinsic(typer)
+
+
+@intrinsic
+def advance(typing_context: Any, pointer: Any, count: Any) -> Any:
+    """In compiled code, the address `count` elements after `pointer`."""
+    return pointer(pointer, int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def pointer_to(typing_context: Any, address: Any, dtype: Any) -> Any:
+    """In compiled code, an `address` (an integer or another pointer) as a pointer to `dtype`."""
+    result = Pointer(dtype.dtype)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        cast = builder.bitcast if isinstance(address, Pointer) else builder.inttoptr
+        return cast(args[0], context.get_value_type(result))
+
+    return result(address, dtype), generate
+
+
+def _numba_type(hint: Any) -> Any:
+    """Numba's type for the annotation of a field that `unpack` reads."""
+    if hint is int:
+        return int64
+    if hasattr(hint, "_fields"):
+        fields = get_type_hints(hint, include_extras=True).values()
+        return types.BaseTuple.from_types([_numba_type(field) for field in fields], hint)
+    return hint.__metadata__[0]  # A pointer is annotated as Annotated[Any, Pointer(...)].
+
+
+@intrinsic
+def unpack(typing_context: Any, words: Any, layout: Any) -> Any:
+    """In compiled code, read an instance of the NamedTuple class `layout` from consecutive int64 `words`.
+
+    Each integer and each pointer takes one word. A field that is itself a NamedTuple is read field by field.
+    """
+    result = _numba_type(layout.instance_class)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        words_read = 0
+
+        def read(kind: Any) -> ir.Value:
+            nonlocal words_read
+            if isinstance(kind, types.BaseTuple):
+                return context.make_tuple(builder, kind, [read(field) for field in kind])
+            word = builder.load(cgutils.gep(builder, args[0], words_read))
+            words_read += 1
+            return word if kind == int64 else builder.inttoptr(word, context.get_value_type(kind))
+
+        return read(result)
+
+    return result(words, layout), generate
+
+
+def emit_call(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Emit a call of the LLVM function `name`, which returns the type `result`, and return its value."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def emit_variable(builder: ir.IRBuilder, kind: ir.Type) -> ir.Value:
+    """Emit a local variable of the type `kind`, and return its address. LLVM keeps it in a register if it can."""
+    return cgutils.alloca_once(builder, kind)
+
+
+def emit_rolled_loop(builder: ir.IRBuilder, count: ir.Value, emit_body: Callable[[ir.Value], None]) -> None:
+    """Emit a loop that LLVM may not unroll. emit_body(index) emits its body, for an index from 0 to `count` - 1."""
+    with cgutils.for_range(builder, count) as loop:
+        emit_body(loop.index)
+        last_block = builder.block
+    # A loop's metadata must begin with a reference to itself, which llvmlite has no public way to write.
+    module = builder.module
+    hints = ir.MDValue(module, [], str(len(module.metadata)))
+    hints.operands = hints, module.add_metadata(["llvm.loop.unroll.disable"])
+    last_block.terminator.set_metadata("llvm.loop", hints)

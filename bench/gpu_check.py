@@ -1,7 +1,7 @@
 """Test and time the GPU backends in under 8 minutes, and write all results to OUTPUT/gpu-check.json.
 
 Each test file and each job has a process of its own, so a failure, even one that poisons CUDA, stops nothing else.
-All of them compile at once, since that takes most of the time. Then the jobs are timed one by one on a quiet card.
+All of them compile at once, since that takes most of the time. Then the jobs are timed one by one on an idle GPU.
 """
 
 import argparse
@@ -18,11 +18,16 @@ from kronos_rt.io.files import atomic
 
 ROOT = Path(__file__).resolve().parent.parent
 JOBS = ("triton", "triton-float16", "stream", "reference", "torch", "torch-compiled", "kernels")
-PREPARING_S, TOTAL_S, JOB_S = 330, 455, 40
+PREPARING_S = 330  # for the tests, and for the jobs to compile
+JOB_S = 40  # for timing one job
+TOTAL_S = 455
+PYTEST_FOUND_NOTHING = 5  # pytest's exit code when a whole file is skipped
 Results = dict[str, Any]
 
 
 class Process:
+    """Python started with `arguments` and the environment `variables`. Its files are named `folder`/`name`.*."""
+
     def __init__(self, name: str, arguments: list[str], folder: Path, variables: dict[str, str]) -> None:
         self.name, self.stem = name, folder / name
         for suffix in (".ready", ".json", ".xml"):
@@ -33,29 +38,33 @@ class Process:
             )
 
     def file(self, suffix: str) -> Path:
+        """The path of its file with this `suffix`."""
         return self.stem.with_suffix(suffix)
 
     def is_busy(self) -> bool:
+        """Whether it is still running and has not yet said that it is ready to be timed."""
         return self._process.poll() is None and not self.file(".ready").exists()
 
     def finish(self, seconds: float) -> str | None:
-        """Let it go on for that long at most. Returns what went wrong."""
+        """Tell it to go on, and kill it after `seconds`. Returns what went wrong, or None."""
         try:
-            self._process.communicate(timeout=max(seconds, 0.01))  # closing its input is the signal
+            self._process.communicate(timeout=max(seconds, 0.01))  # Closing its input is the signal.
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
             return "out of time"
-        if self._process.returncode in (0, 5):  # pytest's 5: the whole file was skipped
+        if self._process.returncode in (0, PYTEST_FOUND_NOTHING):
             return None
         return f"exit {self._process.returncode}: {self.file('.log').read_text(errors='replace')[-1500:]}"
 
 
 def test_results(process: Process) -> Results:
+    """End a `process` of pytest, and return how many tests passed and why the others failed or were skipped."""
     results: Results = {"error": process.finish(0), "passed": 0, "skipped": {}, "failed": {}}
     if process.file(".xml").exists():
         for case in ElementTree.parse(process.file(".xml")).iter("testcase"):
-            if (outcome := case.find("*[@message]")) is None:
+            outcome = case.find("*[@message]")
+            if outcome is None:
                 results["passed"] += 1
             else:
                 results["skipped" if outcome.tag == "skipped" else "failed"][case.get("name")] = outcome.get("message")
@@ -63,7 +72,7 @@ def test_results(process: Process) -> Results:
 
 
 def targets(jobs: Results) -> list[Results]:
-    """For an H100. A figure whose job failed is null."""
+    """Compare the results of the `jobs` with the targets for an H100. A figure whose job failed is None."""
 
     def figure(job: str, name: str) -> float | None:
         return jobs.get(job, {}).get("times", {}).get(name, {}).get("median_us")
@@ -71,42 +80,45 @@ def targets(jobs: Results) -> list[Results]:
     def ratio(slower: float | None, faster: float | None) -> float | None:
         return slower / faster if slower and faster else None
 
+    def is_met(value: float | None, side: str, limit: float) -> bool | None:
+        if value is None:
+            return None
+        return value <= limit if side == "at most" else value >= limit
+
     whole, device = figure("triton", "frame to result"), figure("triton", "on the device")
+    compiled_torch = figure("torch-compiled", "graphs: on the device")
     rows = [
         ("a step, us", figure("triton", "step"), "at most", 200),
         ("the forecast on the device, us", device, "at most", 7000),
         ("frame to result, us", whole, "at most", 10_000),
         ("times the reference", ratio(figure("reference", "frame to result"), whole), "at least", 25),
-        (
-            "times compiled torch with graphs",
-            ratio(figure("torch-compiled", "graphs: on the device"), device),
-            "at least",
-            2,
-        ),
+        ("times compiled torch with graphs", ratio(compiled_torch, device), "at least", 2),
         ("cost of 256 paths over 10", ratio(figure("triton", "many paths on the device"), device), "at most", 3),
         ("a stream's bar to forecast, us", figure("stream", "update"), "at most", 600),
     ]
     return [
-        {
-            "name": name,
-            "measured": value,
-            "target": f"{side} {limit}",
-            "met": None if value is None else value <= limit if side == "at most" else value >= limit,
-        }
+        {"name": name, "measured": value, "target": f"{side} {limit}", "met": is_met(value, side, limit)}
         for name, value, side, limit in rows
     ]
 
 
 def show(results: Results) -> None:
+    """Print the `results` as tables."""
     import pandas as pd
 
     for name, tests in results["tests"].items():
         print(f"{name}: {tests['passed']} passed, {len(tests['failed'])} failed, {len(tests['skipped'])} skipped")
-    times = {(job, name): row for job, found in results["jobs"].items() for name, row in found.get("times", {}).items()}
-    kernels = {tuple(name.split(": ")): row["median_us"] for (job, name), row in times.items() if job == "kernels"}
+    times, kernels = {}, {}
+    for job, found in results["jobs"].items():
+        for name, row in found.get("times", {}).items():
+            if job == "kernels":
+                case, kernel_set = name.split(": ")
+                kernels[case, kernel_set] = row["median_us"]
+            else:
+                times[job, name] = row
     tables = (
         pd.Series(kernels).unstack().rename_axis("kernels, us") if kernels else pd.DataFrame(),
-        pd.DataFrame({key: row for key, row in times.items() if key[0] != "kernels"}).T,
+        pd.DataFrame(times).T,
         pd.DataFrame(results["targets"]).set_index("name"),
     )
     for table in tables:
@@ -118,10 +130,12 @@ def show(results: Results) -> None:
 
 
 def failures(results: Results) -> list[str]:
+    """The names of the test files and jobs that failed in these `results`."""
     return [name for name, found in (results["tests"] | results["jobs"]).items() if found["error"]]
 
 
 def main() -> int:
+    """Run the check. Returns 1 if a test or a job failed, and otherwise 0."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, required=True, help="a folder for the results and the logs")
     parser.add_argument(
@@ -131,13 +145,18 @@ def main() -> int:
     )
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU at toy size, with no time limit")
     args = parser.parse_args()
-    folder, started, patience = args.output.resolve(), time.monotonic(), 20 if args.rehearse else 1
+    folder, started = args.output.resolve(), time.monotonic()
+    slowdown = 20 if args.rehearse else 1  # The interpreter is slow, so a rehearsal gets more time.
     logs = folder / "logs"
     logs.mkdir(parents=True, exist_ok=True)
 
-    paths = [ROOT, ROOT / "kernels", ROOT / "export", args.reference and Path(args.reference).resolve()]
+    paths = [ROOT, ROOT / "kernels", ROOT / "export"]
+    if args.reference:
+        paths.append(Path(args.reference).resolve())
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
     variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, filter(None, [*paths, os.environ.get("PYTHONPATH")]))),
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "TRITON_INTERPRET": str(int(args.rehearse)),
         "OMP_NUM_THREADS": "1" if args.rehearse else "2",
         "HF_HUB_OFFLINE": "1",
@@ -158,14 +177,15 @@ def main() -> int:
             file.write_text(json.dumps(results, indent=1))
 
     try:
-        while any(each.is_busy() for each in tests + jobs) and time.monotonic() < started + patience * PREPARING_S:
+        while any(each.is_busy() for each in tests + jobs) and time.monotonic() < started + slowdown * PREPARING_S:
             time.sleep(0.2)
         results["tests"] = {process.name: test_results(process) for process in tests}
+        # A job that is still preparing has run out of time.
         results["jobs"] = {job.name: {"error": job.finish(0)} for job in jobs if job.is_busy()}
         save()
         for job in jobs:
             if job.name not in results["jobs"]:
-                error = job.finish(min(patience * JOB_S, started + patience * TOTAL_S - time.monotonic()))
+                error = job.finish(min(slowdown * JOB_S, started + slowdown * TOTAL_S - time.monotonic()))
                 found = json.loads(job.file(".json").read_text()) if job.file(".json").exists() else {}
                 results["jobs"][job.name] = {"error": error, **found}
                 save()

@@ -1,1 +1,1 @@
-"""Choosing a backend and a device, and opening an engine on them."""
+"""The backends that an engine can run on. opening.py chooses one, and the other modules open theirs."""

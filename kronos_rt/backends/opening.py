@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import logging
 import os
 import sys
 from dataclasses import replace
@@ -9,27 +11,31 @@ from numbers import Integral
 from pathlib import Path
 
 from kronos_kernels.api import Kernels
+from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
-from kronos_rt.errors import BackendError, OptionError
+from kronos_rt.errors import BackendError, MissingExtraError, OptionError, needs_extra
 from kronos_rt.model.checkpoint import Checkpoint, check_context, load_checkpoint
 from kronos_rt.model.sources import Source, local_folder
 
 BACKENDS = ("auto", "cpu", "torch", "triton", "onnx", "tensorrt")
 PRECISIONS = {"cpu": ("float32", "int16", "int8"), "torch": ("float32",)}
-BUNDLE_MANIFEST = "bundle.json"
 MAX_THREADS = 256
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-_DEFAULT_THREADS = 16  # at most: a step is cut into some 60 calls, and all threads meet after each
+# A step is some 60 calls, and all threads meet after each one, so more threads than this gain little.
+_MOST_DEFAULT_THREADS = 16
+
+log = logging.getLogger("kronos_rt")
 
 
 def default_threads() -> int:
+    """The number of cores that this process may use, within its container's quota, and at most 16."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Threads that spin past a container's CPU quota get the whole process throttled.
-    with contextlib.suppress(OSError, ValueError):  # there is no such file, or its quota is "max"
+    with contextlib.suppress(OSError, ValueError):  # There is no such file, or its quota is "max".
         quota, period = map(int, _CPU_QUOTA.read_text().split())
         cores = min(cores, max(quota // period, 1))
-    return min(cores, _DEFAULT_THREADS)
+    return min(cores, _MOST_DEFAULT_THREADS)
 
 
 def open_engine(
@@ -43,6 +49,26 @@ def open_engine(
     threads: int | None = None,
     revision: str | None = None,
 ) -> Engine:
+    """Open an engine on a model or an exported bundle.
+
+    Args:
+        model: a model's name, folder or Checkpoint, or the folder of a bundle.
+        tokenizer: the tokenizer's name or folder, if not the one that belongs to the model.
+        backend: one of BACKENDS. "auto" takes an NVIDIA GPU if PyTorch can use one, and otherwise the CPU.
+        device: "auto", "cpu", "cuda", the like of "cuda:1", or for backend "torch" any device of PyTorch.
+        precision: "float32"; on backend "cpu" also "int16" or "int8"; on "triton" also "float16".
+        max_context: the most bars that the predictor sees, if not the model's own context.
+        threads: how many CPU threads share a forecast. The default is `default_threads()`.
+        revision: the model's revision on the hub.
+
+    Returns:
+        The engine. Its `backend` tells which one was chosen.
+
+    Raises:
+        OptionError: for an option that is out of range or doesn't suit the backend.
+        ModelError: if the model can't be had or read.
+        BackendError: if the backend can't run here. A MissingExtraError gives the command that installs it.
+    """
     if backend not in BACKENDS:
         raise OptionError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
     if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
@@ -53,17 +79,20 @@ def open_engine(
     if folder and (folder / BUNDLE_MANIFEST).exists():
         if tokenizer is not None or revision is not None:
             raise OptionError(f"{folder} is an exported bundle, which takes no tokenizer or revision")
-        from kronos_rt.backends.bundle import open_bundle
+        from kronos_rt.backends.bundle.opening import open_bundle
 
         return open_bundle(folder, backend, device, precision, max_context, threads)
     if backend in ("onnx", "tensorrt"):
         raise OptionError(f"backend {backend!r} runs an exported bundle: make one with `kronos-rt export`")
+    # A missing PyTorch is reported before the weights are downloaded.
+    if backend == "auto":
+        backend = _default_backend(device)
+    elif backend != "cpu":
+        _require_torch(f"backend {backend!r}")
     if isinstance(model, Checkpoint):
         checkpoint = replace(model, context=max_context or model.context)
     else:
         checkpoint = load_checkpoint(model, tokenizer, revision=revision, max_context=max_context)
-    if backend == "auto":
-        backend = _default_backend(device)
     if backend == "triton":
         from kronos_rt.backends.gpu import open_triton
 
@@ -71,19 +100,40 @@ def open_engine(
     if precision not in PRECISIONS[backend]:
         choices = " or ".join(PRECISIONS[backend])
         raise OptionError(f"precision must be {choices} on backend {backend!r}, not {precision!r}")
-    return Engine(Forward(checkpoint, _kernels(backend, device, precision, threads)), backend)
+    kernels = _cpu_kernels(device, precision, threads) if backend == "cpu" else _torch_kernels(device)
+    return Engine(Forward(checkpoint, kernels), backend)
 
 
 def _default_backend(device: str) -> str:
-    if device == "cpu" or (device == "auto" and not _has_nvidia_driver()):
+    if device == "cpu":
         return "cpu"
+    if device != "auto":
+        _require_torch(f"device {device!r}")
+    elif not _has_nvidia_driver():
+        return "cpu"
+    else:
+        try:
+            _require_torch("this machine's NVIDIA GPU")
+        except MissingExtraError as error:
+            _warn_once(f'running on the CPU, since {error}. With device="cpu" this is not shown')
+            return "cpu"
     from kronos_rt.backends.gpu import default_backend
 
     return default_backend(device)
 
 
+def _require_torch(feature: str) -> None:
+    with needs_extra("torch", feature):
+        import torch  # noqa: F401
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
 def _has_nvidia_driver() -> bool:
-    """Asked before torch is, since importing that takes seconds and 500 MB."""
+    """We ask this before we ask PyTorch for a GPU, because importing PyTorch takes seconds and 500 MB."""
     try:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -91,14 +141,17 @@ def _has_nvidia_driver() -> bool:
     return True
 
 
-def _kernels(backend: str, device: str, precision: str, threads: int) -> Kernels:
-    if backend == "cpu":
-        if device not in ("auto", "cpu"):
-            raise OptionError(f"backend 'cpu' can't run on device {device!r}")
+def _cpu_kernels(device: str, precision: str, threads: int) -> Kernels:
+    if device not in ("auto", "cpu"):
+        raise OptionError(f"backend 'cpu' can't run on device {device!r}")
+    try:
         from kronos_kernels.cpu import CpuKernels
+    except ImportError as error:  # Numba or llvmlite is missing, or is of a version that is not supported.
+        raise BackendError(f"backend 'cpu' can't start: {error}") from error
+    return CpuKernels(threads, precision)
 
-        return CpuKernels(threads, precision)
 
+def _torch_kernels(device: str) -> Kernels:
     import torch
 
     from kronos_kernels.reference import ReferenceKernels

@@ -1,124 +1,64 @@
-"""Which backend a machine gets, and what a user is told when it can't be Triton."""
+"""What a user gets, and is told, when PyTorch is not installed or Numba is of the wrong version."""
 
+import subprocess
 import sys
-from types import SimpleNamespace
-from unittest import mock
 
-import numpy as np
 import pytest
-import torch
 
-from kronos_kernels.reference.memory import rounds_products
-from kronos_rt.backends import gpu
+from kronos_rt.backends import opening
 from kronos_rt.backends.opening import open_engine
-from kronos_rt.engine.compare import compare, random_window
-from kronos_rt.errors import KronosError
-from tests.kernels.triton.cards import host_setting
+from kronos_rt.errors import MissingExtraError
 
-triton = pytest.importorskip("triton")
-
-
-class NoCompiler:
-    @property
-    def active(self):
-        raise RuntimeError("Failed to find C compiler.\nPlease specify one.")
+INSTALL = 'pip install ".[torch]"'
 
 
 @pytest.fixture
-def card(monkeypatch):
-    monkeypatch.setattr("kronos_kernels.triton.INTERPRETED", False)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=object()))
-
-
-@pytest.mark.parametrize(("device", "backend"), [("auto", "triton"), ("cuda:1", "triton"), ("mps", "torch")])
-def test_triton_is_the_default_on_a_usable_card(card, device, backend):
-    assert gpu.default_backend(device) == backend
-
-
-def test_a_driver_with_no_card_gets_the_cpu(card, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert gpu.default_backend("auto") == "cpu"
+def no_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    opening._warn_once.cache_clear()
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("options", "feature"),
     [
-        (lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5)), "7.5, under 8.0"),
-        (lambda patch: patch.setattr(torch.version, "hip", "7.0"), "no such NVIDIA GPU"),
-        (lambda patch: patch.setattr(torch.cuda, "device_count", lambda: 1), "no such NVIDIA GPU"),
-        (lambda patch: patch.setitem(sys.modules, "triton", None), "not installed"),
-        (lambda patch: patch.setattr(triton, "__version__", "3.5.1+git1"), "older than 3.6"),
-        (lambda patch: patch.setattr(triton.runtime, "driver", NoCompiler()), "C compiler"),
-        (lambda patch: patch.setattr("kronos_kernels.triton.INTERPRETED", True), "TRITON_INTERPRET is set"),
+        ({"backend": "torch"}, "backend 'torch'"),
+        ({"backend": "torch", "device": "cpu"}, "backend 'torch'"),
+        ({"backend": "triton"}, "backend 'triton'"),
+        ({"device": "cuda"}, "device 'cuda'"),
+        ({"device": "cuda:1"}, "device 'cuda:1'"),
     ],
 )
-def test_an_obstacle_means_torch_or_is_named(tiny, card, monkeypatch, change, message):
-    change(monkeypatch)
-    assert gpu.default_backend("cuda:1") == "torch"
-    with pytest.raises(KronosError, match=f'{message}.*backend="torch"'):
-        open_engine(tiny, backend="triton", device="cuda:1")
+def test_what_needs_torch_gives_the_install_command_before_it_reads_the_model(no_torch, tmp_path, options, feature):
+    with pytest.raises(MissingExtraError, match=f"{feature} needs torch") as caught:
+        open_engine(tmp_path, **options)
+    assert INSTALL in str(caught.value)
+
+
+def test_a_driver_without_torch_gets_the_cpu_and_one_warning(tiny, no_torch, monkeypatch, caplog):
+    monkeypatch.setattr(opening, "_has_nvidia_driver", lambda: True)
+    assert [open_engine(tiny, threads=1).backend for _ in range(2)] == ["cpu", "cpu"]
+    (warning,) = [record for record in caplog.records if record.name == "kronos_rt"]
+    assert warning.levelname == "WARNING" and "NVIDIA GPU" in warning.message and INSTALL in warning.message
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [({"device": "cpu"}, "NVIDIA GPU"), ({"device": "abacus"}, "device must"), ({"precision": "int8"}, "precision")],
+    ("has_driver", "options"), [(False, {}), (True, {"device": "cpu"}), (True, {"backend": "cpu"})]
 )
-def test_a_bad_option_is_named(tiny, card, options, message):
-    with pytest.raises(KronosError, match=message):
-        open_engine(tiny, backend="triton", **options)
+def test_no_warning_without_a_driver_or_when_the_cpu_is_asked_for(
+    tiny, no_torch, monkeypatch, caplog, has_driver, options
+):
+    monkeypatch.setattr(opening, "_has_nvidia_driver", lambda: has_driver)
+    assert open_engine(tiny, threads=1, **options).backend == "cpu"
+    assert not [record for record in caplog.records if record.name == "kronos_rt"]
 
 
-@pytest.mark.parametrize(("major", "blas_rows"), [(9, None), (12, 1024)])
-def test_the_card_is_read_from_its_properties(major, blas_rows):
-    from kronos_kernels.triton import GpuInfo, memory
-
-    chip = SimpleNamespace(major=major, minor=0, multi_processor_count=132, total_memory=16 << 30)
-    assert all(hasattr(torch._C._CudaDeviceProperties, name) for name in vars(chip)) or not torch.version.cuda
-    with (
-        mock.patch.multiple(torch.cuda, current_device=lambda: 1, get_device_properties=lambda device: chip),
-        mock.patch.object(memory, "CudaQueue") as queue,
-    ):
-        found = memory.TritonMemory("cuda")
-    queue.assert_called_once_with(torch.device("cuda", 1))
-    assert found.card == GpuInfo(10 * major, 132, blas_rows) and found.budget.bytes == 4 << 30 and found.budget.buckets
-
-
-@pytest.mark.parametrize(("name", "value"), [("allow_tf32", True), ("fp32_precision", "tf32")])
-def test_the_hosts_tf32_setting_is_seen(name, value):
-    assert not rounds_products(torch.device("cuda"))
-    with host_setting(torch.backends.cuda.matmul, name, value):
-        assert rounds_products(torch.device("cuda"))
-
-
-def test_backend_torch_keeps_float32_accuracy_whatever_the_host_has_set(tiny):
-    class Products(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if "mm" in str(func) or "attention" in str(func):
-                kinds.add(args[1].dtype)
-            return func(*args, **kwargs or {})
-
-    engine, kinds = open_engine(tiny, backend="torch", device="cpu"), set()
-    with host_setting(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"), Products():
-        found = compare(engine, open_engine(tiny, backend="cpu", threads=1), random_window(20, 2), horizon=2)
-    assert kinds == {torch.float64} and not found.failures
-
-
-def test_a_comparison_fails_on_nan_and_survives_a_tipped_bit(tiny):
-    engine, window = open_engine(tiny, backend="cpu", threads=1), random_window(100, 2)
-
-    def tipped(history, tokens):
-        """As if one latent of the window as given were within rounding of zero."""
-        return engine.score(
-            history._replace(bars=history.bars - 9 * np.eye(100, 6, -99, "f") * (history is window)), tokens
-        )
-
-    def broken(history, tokens):
-        ids, coarse, fine, rollout = engine.score(history, tokens)
-        return ids, coarse, fine * np.nan, rollout
-
-    found = compare(SimpleNamespace(score=tipped), engine, window, horizon=2)
-    assert found.figures.token_agreement == 0.99 and not found.failures
-    assert len(compare(SimpleNamespace(score=broken), engine, window, horizon=2).failures) == 2
+@pytest.mark.parametrize("library", ["numba", "llvmlite"])
+def test_an_unsupported_compiler_is_a_backend_error(tiny_folder, library):
+    script = f"""
+import {library}
+{library}.__version__ = "9.1.0"
+from kronos_rt.backends.opening import open_engine
+open_engine({str(tiny_folder)!r}, device="cpu")
+"""
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert error.startswith("kronos_rt.errors.BackendError") and f"{library} 9.1.0: run `pip install" in error

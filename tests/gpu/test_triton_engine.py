@@ -1,4 +1,4 @@
-"""Whole forecasts on a real card, against backend "torch" on the CPU."""
+"""Whole forecasts on a real GPU, against backend "torch" on the CPU."""
 
 from dataclasses import replace
 
@@ -46,7 +46,7 @@ def runtimes():
 
 
 def assert_mostly_close(ours, theirs):
-    """Rounding tips a draw now and then, and that path goes its own way."""
+    """Rounding now and then changes which token is drawn, and that one path then differs."""
     assert np.isclose(ours, theirs, rtol=1e-3, atol=1e-3).all(axis=(-1, -2)).mean() >= 0.8
 
 

@@ -1,4 +1,4 @@
-"""On a real card, the Triton backend is a good guest in someone else's process."""
+"""On a real GPU, the Triton backend neither disturbs its host program nor is disturbed by it."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,10 +13,10 @@ from kronos_rt.engine.compare import compare
 from kronos_rt.engine.job import Sampling
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.engine.windows import uniforms, window
-from tests.gpu.device import needs_card
-from tests.kernels.triton.cards import host_setting
+from tests.gpu.device import needs_gpu
+from tests.kernels.triton.gpus import host_setting
 
-pytestmark = needs_card
+pytestmark = needs_gpu
 JOBS = [([window(40 + 31 * seed, 6, seed)], uniforms(1, 1 + seed % 4, 6, seed), Sampling()) for seed in range(8)]
 
 
@@ -92,11 +92,11 @@ def test_global_settings_are_neither_changed_nor_felt(checkpoint, backend):
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
-def test_a_full_card_shrinks_the_chunks(engine, caplog):
+def test_a_full_gpu_shrinks_the_chunks(engine, caplog):
     """The cap is PyTorch's own, on this process alone."""
     torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + (400 << 20)
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    limit = torch.cuda.memory_reserved() + (400 << 20)
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
     try:
         result = engine.forecast([window(500, 4)] * 80, uniforms(80, 8, 4), Sampling())
     finally:

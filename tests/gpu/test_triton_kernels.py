@@ -1,4 +1,4 @@
-"""The shared table of cases on a real card. Under TRITON_INTERPRET=1 a few are rehearsed on the CPU."""
+"""The shared table of cases on a real GPU. Under TRITON_INTERPRET=1 a few are rehearsed on the CPU."""
 
 import pytest
 
@@ -19,9 +19,9 @@ def kernels_of(half=False):
 @pytest.mark.parametrize("name", ALL)
 def test_equals_the_reference_set_on_the_cpu(name):
     kernels, expected = kernels_of(), evaluate(ReferenceKernels(), ALL[name])
-    for card in kernels.card.variants():
-        kernels.card = card
-        assert_matches(evaluate(kernels, ALL[name]), expected, 5e-5)
+    for variant in kernels.gpu.variants():
+        with kernels.tiled_for(variant):
+            assert_matches(evaluate(kernels, ALL[name]), expected, 5e-5)
 
 
 @pytest.mark.parametrize("name", ["linear-norm"] if REHEARSAL else BENCHMARKS)
@@ -31,7 +31,7 @@ def test_in_float16(name):
 
 @pytest.mark.parametrize("name", ["attention-one-bar"] if REHEARSAL else ["attention-24-steps", "fine-24-steps"])
 def test_every_replay_gives_the_same_bits(name):
-    """A moving error is a race: between the splits of an attention, or between kernels that overlap."""
+    """A result that changes shows a race, either between the splits of an attention or between kernels that overlap."""
     kernels = kernels_of()
     replay = recorded(kernels, ALL[name])
     first = [kernels.read(result) for result in replay()]

@@ -1,10 +1,11 @@
-"""softmax(q k) v with an online softmax: prefill, steps, decoding and the fine head.
+"""softmax(q k) v with an online softmax. One kernel serves prefill, steps, the decoder and the fine head.
 
-A tile is consecutive (path, position) rows of one series and one head. Its keys are one list: the shared prefix, which
-all the rows meet in one product, then the own keys of each path in the tile. A row sees one range of each part.
+A tile is consecutive (path, position) rows of one series and one head. Its keys form one list: first the shared prefix,
+which all the rows meet in one product, and then the suffix of each path in the tile. A row sees the whole prefix, and
+one range of the suffixes.
 
-Where there are few tiles, several programs share out a tile's blocks of keys. Each leaves its partial sums in memory,
-and the last to arrive adds them up in a fixed order, so it is one launch and no program ever waits for another.
+When there are few tiles, several programs (splits) share out a tile's blocks of keys. Each leaves its partial sums in
+memory, and the last to finish adds them up in a fixed order. So it takes one launch, and no program waits for another.
 """
 
 import triton
@@ -14,144 +15,172 @@ from kronos_kernels.triton.launch import Block, Count, Pointer, dot, kernel, pre
 from kronos_kernels.triton.tiling import HEAD_CHUNK
 
 CHUNK = tl.constexpr(HEAD_CHUNK)
-LOWEST = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet makes no NaN
+LOWEST = tl.constexpr(-1e30)  # It is finite, so that a row that has seen no key yet makes no NaN.
 
 
 @triton.jit
-def _keys(
+def _key_block(
     block: Block,
     prefix: Pointer,
     prefix_keys: Block,
-    own: Pointer,
-    own_keys: Block,
-    each: Block,
+    suffix: Pointer,
+    suffix_keys: Block,
+    path_keys: Block,
     capacity: Block,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> Block:
-    """A block's addresses, which of them exist, their numbers in their part, and whether that is the prefix."""
+    """Find one block of the tile's list of keys, in which each path's suffix takes `path_keys` keys.
+
+    Returns:
+        The keys' addresses, which of them exist, their indices within the prefix or the suffixes, and whether the block
+        is in the prefix.
+    """
     prefix_blocks = tl.cdiv(prefix_keys, KEYS)
     in_prefix = block < prefix_blocks
     index = tl.where(in_prefix, block, block - prefix_blocks) * KEYS + tl.arange(0, KEYS)
-    entry = tl.where(in_prefix, index, index // each * capacity + index % each)
-    exists = index < tl.where(in_prefix, prefix_keys, own_keys)
-    return tl.where(in_prefix, prefix, own) + entry * (2 * SIZE), exists, index, in_prefix
+    entry = tl.where(in_prefix, index, index // path_keys * capacity + index % path_keys)
+    exists = index < tl.where(in_prefix, prefix_keys, suffix_keys)
+    return tl.where(in_prefix, prefix, suffix) + entry * (2 * SIZE), exists, index, in_prefix
 
 
 @triton.jit
-def _chunk(rows: Pointer, exists: Block, first: Block, SIZE: tl.constexpr) -> Block:
+def _load_chunk(rows: Pointer, exists: Block, first: Block, SIZE: tl.constexpr) -> Block:
+    """CHUNK columns of each row, from `first` on. Those that don't exist are 0."""
     column = first + tl.arange(0, CHUNK)[None, :]
     return tl.load(rows[:, None] + column, exists[:, None] & (column < SIZE), 0.0)
 
 
 @triton.jit
-def _merged(sums: Pointer, scales: Pointer, active: Block, live: Block, SPLITS: tl.constexpr) -> Block:
-    """The splits' partial results as one. They were written on other processors, so L1 is bypassed."""
-    ROWS: tl.constexpr = live.shape[0]
+def _merged(split_sums: Pointer, split_stats: Pointer, active: Block, row_mask: Block, SPLITS: tl.constexpr) -> Block:
+    """Join the partial results of the `active` splits. Other multiprocessors wrote them, so the loads bypass L1."""
+    ROWS: tl.constexpr = row_mask.shape[0]
     split = tl.arange(0, SPLITS)[:, None]
-    at, there = split * ROWS + tl.arange(0, ROWS)[None, :], (split < active) & live[None, :]
-    best = tl.load(scales + 2 * at, there, LOWEST, cache_modifier=".cg")
-    mass = tl.load(scales + 2 * at + 1, there, 0.0, cache_modifier=".cg")
-    mixed = tl.load(sums + at[:, :, None] * CHUNK + tl.arange(0, CHUNK), there[:, :, None], 0.0, cache_modifier=".cg")
-    weight = tl.exp(best - tl.max(best, 0)[None, :])
-    return tl.sum(mixed * weight[:, :, None], 0) / tl.maximum(tl.sum(mass * weight, 0), 1e-30)[:, None]
+    split_row = split * ROWS + tl.arange(0, ROWS)[None, :]
+    mask = (split < active) & row_mask[None, :]
+    row_max = tl.load(split_stats + 2 * split_row, mask, LOWEST, cache_modifier=".cg")
+    row_sum = tl.load(split_stats + 2 * split_row + 1, mask, 0.0, cache_modifier=".cg")
+    addresses = split_sums + split_row[:, :, None] * CHUNK + tl.arange(0, CHUNK)
+    sums = tl.load(addresses, mask[:, :, None], 0.0, cache_modifier=".cg")
+    weight = tl.exp(row_max - tl.max(row_max, 0)[None, :])
+    return tl.sum(sums * weight[:, :, None], 0) / tl.maximum(tl.sum(row_sum * weight, 0), 1e-30)[:, None]
 
 
 @kernel
 def attend(
     queries: Pointer,
     ids: Pointer,
-    own: Pointer,
+    suffix: Pointer,
     prefix: Pointer,
     slots: Pointer,
-    shared: Pointer,
+    prefix_length: Pointer,
     start: Pointer,
     out: Pointer,
-    sums: Pointer,
-    scales: Pointer,
+    split_sums: Pointer,
+    split_stats: Pointer,
     arrivals: Pointer,
     paths: Count,
     count: Count,
     heads: Count,
-    own_paths: Count,
+    suffix_paths: Count,
     capacity: Count,
     prefix_entries: Count,
-    fine: Count,
+    has_ids: Count,
     SIZE: tl.constexpr,
-    SPAN: tl.constexpr,
+    PADDED_ENTRY: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """If `fine`, a row's query is queries[ids[row]], and it has no key of its own. SPAN covers a key and its value."""
+    """Write the attention of `count` new positions of each of `paths` paths to `out`, on a grid of (tiles, splits).
+
+    `slots`, `prefix_length` and `start` are a `Span`. If `has_ids`, a row's query is queries[ids[row]], and the row has
+    no key of its own. Each split leaves its weighted values in `split_sums`, and the maximum and the sum of its softmax
+    in `split_stats`. `arrivals` counts the splits of each tile that have finished. PADDED_ENTRY is a power of two that
+    covers a key and its value.
+    """
     CHUNKS: tl.constexpr = (SIZE + CHUNK - 1) // CHUNK
-    unit, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    tiles = tl.cdiv(paths * count, ROWS)
-    first_column, first_row = unit % CHUNKS * CHUNK, unit // CHUNKS % tiles * ROWS
-    head, series = unit // CHUNKS // tiles % heads, unit // CHUNKS // tiles // heads
-    row, last_row = first_row + tl.arange(0, ROWS), tl.minimum(first_row + ROWS, paths * count) - 1
-    live, first_path, last_path = row <= last_row, first_row // count, last_row // count
+    # Tiles are numbered in the order [series, head, row tile, chunk of the head].
+    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    row_tiles = tl.cdiv(paths * count, ROWS)
+    first_column = tile % CHUNKS * CHUNK
+    first_row = tile // CHUNKS % row_tiles * ROWS
+    head = tile // CHUNKS // row_tiles % heads
+    series = tile // CHUNKS // row_tiles // heads
+    row = first_row + tl.arange(0, ROWS)
+    last_row = tl.minimum(first_row + ROWS, paths * count) - 1
+    row_mask = row <= last_row
+    first_path, last_path = first_row // count, last_row // count
 
-    place = tl.load(slots + series).to(tl.int64) * heads + head
-    prefix_keys = tl.minimum(tl.load(shared + series), prefix_entries)
-    earliest = tl.load(start + series) + 1 - fine  # the own keys that the first new position sees
-    each = earliest + tl.where(first_path == last_path, last_row % count, count - 1)
-    own_keys = each * (last_path - first_path + 1)
-    own_from = (row // count - first_path) * each
-    own_to = own_from + earliest + row % count
-    each = tl.maximum(each, 1)
-    prefix += place * prefix_entries * (2 * SIZE)
-    own += (place * own_paths + first_path) * capacity * (2 * SIZE)
-    blocks = tl.cdiv(prefix_keys, KEYS) + tl.cdiv(own_keys, KEYS)
-    active = tl.maximum(tl.minimum(splits, blocks), 1)
+    slot_head = tl.load(slots + series).to(tl.int64) * heads + head
+    prefix_keys = tl.minimum(tl.load(prefix_length + series), prefix_entries)
+    # A path's first new position sees `first_sees` keys of its suffix, and no row of the tile more than `path_keys`.
+    first_sees = tl.load(start + series) + 1 - has_ids
+    path_keys = first_sees + tl.where(first_path == last_path, last_row % count, count - 1)
+    suffix_keys = path_keys * (last_path - first_path + 1)
+    suffix_begin = (row // count - first_path) * path_keys
+    suffix_end = suffix_begin + first_sees + row % count
+    path_keys = tl.maximum(path_keys, 1)  # From here on it is only a divisor.
+    prefix += slot_head * prefix_entries * (2 * SIZE)
+    suffix += (slot_head * suffix_paths + first_path) * capacity * (2 * SIZE)
+    blocks = tl.cdiv(prefix_keys, KEYS) + tl.cdiv(suffix_keys, KEYS)
+    active = tl.maximum(tl.minimum(splits, blocks), 1)  # the splits that have any keys
 
-    if EARLY and SPLITS > 1:
-        coming, there, _, _ = _keys(split, prefix, prefix_keys, own, own_keys, each, capacity, SIZE, KEYS)
-        prefetch(coming, there, 2 * SIZE, SPAN)
-    wait_for_inputs(EARLY)
+    if PDL and SPLITS > 1:
+        first_keys, first_exist, _, _ = _key_block(
+            split, prefix, prefix_keys, suffix, suffix_keys, path_keys, capacity, SIZE, KEYS
+        )
+        prefetch(first_keys, first_exist, 2 * SIZE, PADDED_ENTRY)
+    wait_for_inputs(PDL)
     if split >= active:
         return
 
-    number = series.to(tl.int64) * paths * count + row
-    source = number
-    if fine:
-        source = tl.load(ids + number, live, 0).to(tl.int64)
-    queries += (source * heads + head) * SIZE
+    batch_row = series.to(tl.int64) * paths * count + row
+    query_row = batch_row
+    if has_ids:
+        query_row = tl.load(ids + batch_row, row_mask, 0).to(tl.int64)
+    queries += (query_row * heads + head) * SIZE
     if CHUNKS == 1:
-        query = _chunk(queries, live, 0, SIZE)
-    best, mass = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, CHUNK), tl.float32)
+        query = _load_chunk(queries, row_mask, 0, SIZE)
+    row_max = tl.full((ROWS,), LOWEST, tl.float32)
+    row_sum = tl.zeros((ROWS,), tl.float32)
+    sums = tl.zeros((ROWS, CHUNK), tl.float32)
     for block in range(split, blocks, splits):
-        keys, exists, index, in_prefix = _keys(block, prefix, prefix_keys, own, own_keys, each, capacity, SIZE, KEYS)
-        values = _chunk(keys + SIZE, exists, first_column, SIZE)
+        keys, exists, index, in_prefix = _key_block(
+            block, prefix, prefix_keys, suffix, suffix_keys, path_keys, capacity, SIZE, KEYS
+        )
+        values = _load_chunk(keys + SIZE, exists, first_column, SIZE)
         scores = tl.zeros((ROWS, KEYS), tl.float32)
         if CHUNKS == 1:
-            scores = dot(query, tl.trans(_chunk(keys, exists, 0, SIZE)), scores)
+            scores = dot(query, tl.trans(_load_chunk(keys, exists, 0, SIZE)), scores)
         else:
             for first in range(0, SIZE, CHUNK):
-                scores = dot(_chunk(queries, live, first, SIZE), tl.trans(_chunk(keys, exists, first, SIZE)), scores)
-        begin, end = tl.where(in_prefix, 0, own_from), tl.where(in_prefix, prefix_keys, own_to)
+                query_chunk = _load_chunk(queries, row_mask, first, SIZE)
+                scores = dot(query_chunk, tl.trans(_load_chunk(keys, exists, first, SIZE)), scores)
+        begin, end = tl.where(in_prefix, 0, suffix_begin), tl.where(in_prefix, prefix_keys, suffix_end)
         scores = tl.where((index[None, :] >= begin[:, None]) & (index[None, :] < end[:, None]), scores, -float("inf"))
-        higher = tl.maximum(best, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(best - higher)
-        mass = mass * shrink + tl.sum(weights, 1)
-        mixed = dot(weights, values, mixed * shrink[:, None])
-        best = higher
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        sums = dot(weights, values, sums * rescale[:, None])
+        row_max = new_max
 
     column = first_column + tl.arange(0, CHUNK)[None, :]
-    out, inside = out + ((number * heads + head) * SIZE)[:, None] + column, live[:, None] & (column < SIZE)
+    out = out + ((batch_row * heads + head) * SIZE)[:, None] + column
+    out_mask = row_mask[:, None] & (column < SIZE)
     if SPLITS == 1 or active == 1:
-        tl.store(out, mixed / tl.maximum(mass, 1e-30)[:, None], inside)
+        tl.store(out, sums / tl.maximum(row_sum, 1e-30)[:, None], out_mask)
     else:
-        sums += unit * splits * (ROWS * CHUNK)
-        scales += unit * splits * (ROWS * 2)
-        mine = split * ROWS + tl.arange(0, ROWS)
-        tl.store(sums + mine[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :], mixed, live[:, None])
-        tl.store(scales + 2 * mine, best, live)
-        tl.store(scales + 2 * mine + 1, mass, live)
-        tl.debug_barrier()  # one thread announces the stores of all
-        if tl.atomic_add(arrivals + unit, 1, sem="acq_rel", scope="gpu") == active - 1:
+        split_sums += tile * splits * (ROWS * CHUNK)
+        split_stats += tile * splits * (ROWS * 2)
+        split_row = split * ROWS + tl.arange(0, ROWS)
+        tl.store(split_sums + split_row[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :], sums, row_mask[:, None])
+        tl.store(split_stats + 2 * split_row, row_max, row_mask)
+        tl.store(split_stats + 2 * split_row + 1, row_sum, row_mask)
+        tl.debug_barrier()  # One thread does the atomic addition, so all the others must have stored by then.
+        if tl.atomic_add(arrivals + tile, 1, sem="acq_rel", scope="gpu") == active - 1:
             tl.debug_barrier()
-            tl.store(arrivals + unit, 0)  # for the next launch
-            tl.store(out, _merged(sums, scales, active, live, SPLITS), inside)
+            tl.store(arrivals + tile, 0)  # The next launch expects zero.
+            tl.store(out, _merged(split_sums, split_stats, active, row_mask, SPLITS), out_mask)

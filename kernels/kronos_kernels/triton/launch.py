@@ -1,7 +1,8 @@
-"""What all the kernels share: their argument types, their first instructions, and their one product.
+"""What all the kernels share: the types of their arguments, their launch, prefetching, and the matrix product.
 
-From Hopper on, each kernel starts while the one before it still runs (`EARLY`: programmatic dependent launch). Every
-program must call `wait_for_inputs`, and until then may only read what no kernel writes: weights, tables and a `Span`.
+From Hopper on, each kernel starts while the one before it still runs. This is programmatic dependent launch, or PDL.
+Every program must call `wait_for_inputs`. Until then it may only read what no kernel writes: weights, tables and a
+`Span`.
 """
 
 from collections.abc import Callable
@@ -14,50 +15,60 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# A Block is a scalar or a tile. A Width is a model's dimension: Triton compiles apart for multiples of 16, which it
-# loads as vectors. A Count is any other integer, and no value of it compiles anew.
+# A Block is a scalar or a tile. A Width is one of a model's dimensions: Triton compiles a separate kernel for multiples
+# of 16, which it can load as vectors. A Count is any other integer, and one compiled kernel serves all its values.
 if TYPE_CHECKING:
     Block: TypeAlias = Any
     Pointer: TypeAlias = Any
     Width: TypeAlias = Any
     Count: TypeAlias = Any
-else:  # the compiler evaluates annotations, and takes only its own types
+else:  # Triton's compiler evaluates annotations, and accepts only its own types.
     Block = Pointer = Width = tl.tensor
     Count = tl.int32
 
 
 def kernel(function: Callable[..., None]) -> Any:
+    """Make a Triton kernel of `function`, which is not specialised on its `Count` arguments.
+
+    Its compile-time constants must come last and be named in capitals, which is how a launch tells them apart.
+    """
     counts = [name for name, kind in function.__annotations__.items() if kind is Count]
     return triton.jit(function, do_not_specialize=counts)
 
 
 @dataclass
 class Launch:
+    """A kernel with all its arguments, ready to be launched any number of times."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
-    constants: dict[str, Any]
+    constants: dict[str, Any]  # the compile-time constants and Triton's launch options
 
     def __call__(self) -> None:
+        """Launch it on the current stream, after compiling it if need be."""
         self.kernel[self.grid](*self.arguments, **self.constants)
 
 
 @triton.jit
-def wait_for_inputs(EARLY: tl.constexpr) -> None:
-    """Wait until all earlier kernels have ended, then let the next one start. So at most two are in flight."""
-    if EARLY:
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """With `PDL`, wait until all earlier kernels have ended, and then let the next start. So at most two run."""
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def prefetch(rows: Pointer, wanted: Block, length: Block, MOST: tl.constexpr) -> None:
-    """Ask for each row's first `length` elements, up to MOST, in the L2 cache. That cache is never stale."""
+def prefetch(rows: Pointer, mask: Block, length: Block, MOST: tl.constexpr) -> None:
+    """Prefetch into L2 the first `length` elements, and at most MOST, of each of the `rows` in `mask`.
+
+    This is safe before `wait_for_inputs` even for data that is still being written, because L2 is never stale.
+    """
     offset = tl.arange(0, MOST // 16)[None, :] * 16
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
         "=r,l,r",
-        [(rows[:, None] + offset).to(tl.int64), (wanted[:, None] & (offset < length)).to(tl.int32)],
+        [(rows[:, None] + offset).to(tl.int64), (mask[:, None] & (offset < length)).to(tl.int32)],
         dtype=tl.int32,
         is_pure=False,
         pack=1,
@@ -66,5 +77,5 @@ def prefetch(rows: Pointer, wanted: Block, length: Block, MOST: tl.constexpr) ->
 
 @triton.jit
 def dot(left: Block, right: Block, total: Block) -> Block:
-    """total + left @ right, in the precision of `right`. Three TF32 products make one of float32 accuracy."""
+    """Return total + left @ right, in the precision of `right`. Float32 takes three TF32 products, for accuracy."""
     return tl.dot(left.to(right.dtype), right, total, input_precision="tf32x3")

@@ -1,12 +1,12 @@
-"""Arrays on a card, and passes recorded as lists of launches.
+"""Arrays on a GPU, and passes recorded as lists of launches.
 
-Recording runs the pass once without launching anything. What is replayed is only that list, on memory that was lent
-while recording, so a replay can't allocate or read a value back.
+Recording runs the pass once without launching anything. Only the list of launches is replayed, on memory that was lent
+while recording, so a replay can neither allocate nor read a value back.
 """
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from kronos_kernels.api import Budget, Recorder, Replay
 from kronos_kernels.reference.memory import TorchMemory, memory_errors, rounds_products
@@ -21,157 +22,233 @@ from kronos_kernels.scratch import Scratch
 from kronos_kernels.triton import tokens
 from kronos_kernels.triton.cuda import CudaQueue
 from kronos_kernels.triton.launch import Launch
-from kronos_kernels.triton.tiling import GpuInfo, parts
+from kronos_kernels.triton.tiling import GpuInfo
 
 _HISTORY_ROWS = 16_384
-_MOST_BYTES = 8 << 30  # more fills no card better, and within it a head's cache has 32-bit offsets
-_MOVED_WORDS = 256
-_interpreting = threading.Lock()  # the interpreter keeps its place in globals
+# A larger budget keeps no GPU busier, and within this one, offsets into a head's cache fit in 32 bits.
+_MOST_BYTES = 8 << 30
+_MOVE_WORDS = 256  # for each program of the `move` kernel
+_INTERPRETER = GpuInfo(capability=0, multiprocessors=1)
+_interpreter_lock = threading.Lock()  # Triton's interpreter keeps its state in globals.
 
 
 @dataclass
 class BlasProduct:
-    """A product for cuBLAS, with our kernel for what follows it.
+    """A matrix product by cuBLAS, followed by our kernel for the norm, the bias and the rest.
 
-    It stays outside the graphs, where it would pin a workspace that PyTorch may free. At its size a launch is nothing.
+    It stays outside the CUDA graphs, where it would pin a workspace that PyTorch may free. It is large enough that the
+    cost of launching it doesn't matter.
     """
 
     x: Tensor
     weight: Tensor
-    ready: Tensor
-    finish: Launch
-    fused: Launch  # the same without cuBLAS, for while the host has TF32 switched on
+    result: Tensor
+    epilogue: Launch
+    fused: Launch  # The same without cuBLAS, for as long as the host program has TF32 switched on.
 
     def __call__(self) -> None:
+        """Launch the product on the current stream."""
         if rounds_products(self.x.device):
             self.fused()
         else:
-            torch.mm(self.x, self.weight.T, out=self.ready)
-            self.finish()
+            torch.mm(self.x, self.weight.T, out=self.result)
+            self.epilogue()
 
 
 Step = Launch | BlasProduct
 
 
-class Recording(NamedTuple):
+class _TritonRecording(NamedTuple):
+    """The pass that a thread is recording."""
+
     scratch: Scratch
-    arrivals: Tensor  # a counter for each tile of a split attention; zero between launches
+    arrivals: Tensor  # A counter for each tile of a split attention. All are zero between launches.
     steps: list[Step]
 
 
-class TritonMemory(TorchMemory):
-    """On the CPU, kernels run in Triton's interpreter."""
+@dataclass
+class _TritonReplay:
+    """A recorded pass."""
 
-    def __init__(self, device: str | torch.device = "cpu", card: GpuInfo | None = None) -> None:
+    steps: Sequence[Replay]
+    queue: CudaQueue | None  # None in the interpreter
+    kept_alive: object  # The temporary memory, of which a graph holds only addresses.
+
+    def __call__(self) -> None:
+        with self.queue.entered() if self.queue else _interpreter_lock:
+            for step in self.steps:
+                step()
+
+
+def _launch_argument(value: Any) -> Tensor | int | None:
+    """An argument as a `Launch` holds it.
+
+    A tensor becomes an alias, so that its scratch memory is free again once the pass drops the tensor itself.
+    """
+    if isinstance(value, Tensor):
+        assert value.is_contiguous()
+        return value.detach()
+    return None if value is None else int(value)
+
+
+class TritonMemory(TorchMemory):
+    """`kronos_kernels.api.Memory` on an NVIDIA GPU.
+
+    Args:
+        device: a CUDA device, or "cpu" for Triton's interpreter.
+        gpu: the GPU to choose tiles for, if not the device's own.
+    """
+
+    def __init__(self, device: str | torch.device = "cpu", gpu: GpuInfo | None = None) -> None:
         super().__init__(device)
-        self._local, self._queue, room = threading.local(), None, self.budget.bytes
-        self.card = card or GpuInfo(0, 1)
+        self._local = threading.local()
+        self._queue: CudaQueue | None = None
         if self.device.type == "cuda":
             if self.device.index is None:
                 self.device = torch.device("cuda", torch.cuda.current_device())
-            chip = torch.cuda.get_device_properties(self.device)
-            self.card = card or GpuInfo.of(10 * chip.major + chip.minor, chip.multi_processor_count)
-            self._queue, room = CudaQueue(self.device), min(chip.total_memory // 4, _MOST_BYTES)
-        self.budget = Budget(room, _HISTORY_ROWS, buckets=self._queue is not None)
+            properties = torch.cuda.get_device_properties(self.device)
+            self._gpu = gpu or GpuInfo.of(10 * properties.major + properties.minor, properties.multi_processor_count)
+            self._queue = CudaQueue(self.device)
+            self.budget = Budget(min(properties.total_memory // 4, _MOST_BYTES), _HISTORY_ROWS, buckets=True)
+        else:
+            self._gpu = gpu or _INTERPRETER
+            self.budget = Budget(self.budget.bytes, _HISTORY_ROWS)
+
+    @property
+    def gpu(self) -> GpuInfo:
+        """The GPU that tiles are chosen for, in the passes that this thread records."""
+        return getattr(self._local, "gpu", self._gpu)
+
+    @contextlib.contextmanager
+    def tiled_for(self, gpu: GpuInfo) -> Iterator[None]:
+        """Choose tiles as for `gpu`, in the passes that this thread records inside the block.
+
+        With `GpuInfo.variants`, this lets a small job try every family of tiles. Passes that were recorded before the
+        block keep their tiles, and those recorded inside it keep theirs afterwards.
+
+        Raises:
+            ValueError: if `gpu` has more multiprocessors than this set was made for.
+        """
+        if gpu.multiprocessors > self._gpu.multiprocessors:
+            raise ValueError(f"these kernels have counters for {self._gpu.multiprocessors} multiprocessors, not {gpu}")
+        before = self.gpu
+        self._local.gpu = gpu
+        try:
+            yield
+        finally:
+            self._local.gpu = before
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        """PyTorch's calls inside go to our card and stream."""
+        """A context inside which PyTorch's calls go to our device and stream."""
         return self._queue.entered() if self._queue else contextlib.nullcontext()
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Tensor:
+        """See `Memory.zeros`."""
         with self.entered():
             return super().zeros(shape, dtype)
 
     def constant(self, values: np.ndarray) -> Tensor:
+        """See `Memory.constant`."""
         with self.entered():
             return super().constant(values)
 
     def write(self, array: Tensor, values: np.ndarray) -> None:
+        """See `Memory.write`."""
         if self._queue:
             self._queue.upload(array.view(-1).view(torch.int32), values.ravel().view(np.int32))
         else:
             super().write(array, values)
 
     def read(self, array: Tensor) -> np.ndarray:
-        """The whole stretch that a view lies in is copied, since gathering it on the card would allocate."""
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride(), strict=True))
+        """See `Memory.read`."""
+        # Gathering a view on the GPU would allocate there, so all from its first element to its last is copied.
+        extent = 0
+        if array.numel():
+            extent = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride(), strict=True))
         with self.entered():
-            stretch = array.as_strided((extent if array.numel() else 0,), (1,)).to("cpu", copy=True)
-        return stretch.as_strided(array.shape, array.stride()).contiguous().numpy()
+            flat = array.as_strided((extent,), (1,)).to("cpu", copy=True)
+        return flat.as_strided(array.shape, array.stride()).contiguous().numpy()
 
-    def take(self, tape: Tensor, slots: Tensor | None, first: Tensor, paths: int, count: int) -> Tensor:
-        dtype = np.int32 if tape.dtype == torch.int32 else np.float32
-        values = self._empty((len(first), paths, count, tape.shape[3]), dtype)
-        self._move(tape, slots, first, values, to_tape=False)
+    def take(self, buffer: Tensor, slots: Tensor | None, first: Tensor, paths: int, count: int) -> Tensor:
+        """See `Memory.take`."""
+        dtype = np.int32 if buffer.dtype == torch.int32 else np.float32
+        values = self._empty((len(first), paths, count, buffer.shape[3]), dtype)
+        self._move(buffer, slots, first, values, to_buffer=False)
         return values
 
-    def put(self, tape: Tensor, slots: Tensor, first: Tensor, values: Tensor) -> Tensor:
-        self._move(tape, slots, first, values, to_tape=True)
-        return tape
+    def put(self, buffer: Tensor, slots: Tensor, first: Tensor, values: Tensor) -> Tensor:
+        """See `Memory.put`."""
+        self._move(buffer, slots, first, values, to_buffer=True)
+        return buffer
 
-    def _move(self, tape: Tensor, slots: Tensor | None, first: Tensor, values: Tensor, to_tape: bool) -> None:
+    def _move(self, buffer: Tensor, slots: Tensor | None, first: Tensor, values: Tensor, to_buffer: bool) -> None:
         series, paths, count, width = values.shape
-        arrays = tape.view(torch.int32), values.view(torch.int32), first if slots is None else slots, first
-        counts = slots is not None, paths, count * width, width, *tape.shape[1:3], to_tape
-        grid = series * paths, parts(count * width, _MOVED_WORDS)
-        self._launch(tokens.move, grid, *arrays, *counts, WORDS=_MOVED_WORDS, num_warps=2)
+        self._record(
+            tokens.move,
+            grid=(series * paths, cdiv(count * width, _MOVE_WORDS)),
+            buffer=buffer.view(torch.int32),
+            values=values.view(torch.int32),
+            slots=first if slots is None else slots,
+            first=first,
+            has_slots=slots is not None,
+            paths=paths,
+            words=count * width,
+            width=width,
+            buffer_paths=buffer.shape[1],
+            buffer_length=buffer.shape[2],
+            to_buffer=to_buffer,
+            WORDS=_MOVE_WORDS,
+            num_warps=2,
+        )
 
     def recorder(self) -> Recorder:
-        scratch, arrivals = Scratch(self), self.zeros((self.card.processors,), np.int32)
+        """See `Memory.recorder`. On a GPU, recording compiles the pass's kernels, runs it and captures it as graphs."""
+        scratch = Scratch(self)
+        # Attention is split only while it has fewer tiles than the GPU has multiprocessors.
+        arrivals = self.zeros((self._gpu.multiprocessors,), np.int32)
 
         def record(run: Callable[[], None]) -> Replay:
-            recording = self._local.recording = Recording(scratch, arrivals, [])
+            recording = self._local.recording = _TritonRecording(scratch, arrivals, [])
             try:
                 run()
             finally:
                 del self._local.recording
-            return _Replay(self._sealed(recording.steps), self.entered if self._queue else None, (scratch, arrivals))
+            return _TritonReplay(self._captured(recording.steps), self._queue, kept_alive=(scratch, arrivals))
 
         return record
 
-    def _sealed(self, steps: list[Step]) -> Sequence[Replay]:
-        """On a card, each run of launches becomes a graph."""
+    def _captured(self, steps: list[Step]) -> Sequence[Replay]:
+        """The steps, with each unbroken run of launches turned into one CUDA graph. The interpreter has no graphs."""
         if not self._queue:
             return steps
-        sealed: list[Replay] = []
+        captured: list[Replay] = []
         with memory_errors(), self.entered():
-            for step in steps:  # compile and load, which a capture must not do
+            # A capture must not compile or load a kernel, so every kernel that may be needed runs once before it.
+            for step in steps:
                 if isinstance(step, BlasProduct):
                     step.fused()
-                    step.finish()
+                    step.epilogue()
                 step()
             for is_launch, group in groupby(steps, lambda step: isinstance(step, Launch)):
-                run = list(group)
-                sealed += [self._queue.capture(run)] if is_launch else run
-        return sealed
+                if is_launch:
+                    captured.append(self._queue.capture(list(group)))
+                else:
+                    captured.extend(group)
+        return captured
 
     @property
-    def _recording(self) -> Recording:
+    def _recording(self) -> _TritonRecording:
         return self._local.recording
 
     def _empty(self, shape: tuple[int, ...], dtype: type = np.float32) -> Tensor:
         return self._recording.scratch.empty(shape, dtype)
 
-    def _prepared(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> Launch:
-        """It holds aliases of the arrays, so that scratch memory is free again once the pass drops them."""
-        assert all(value.is_contiguous() for value in arguments if isinstance(value, Tensor))
-        plain = (v.detach() if isinstance(v, Tensor) else None if v is None else int(v) for v in arguments)
-        early = self.card.starts_early
-        return Launch(
-            kernel, grid, tuple(plain), constants | {"EARLY": early, "launch_pdl": early, "enable_fp_fusion": True}
-        )
+    def _launch_of(self, kernel: Any, grid: tuple[int, ...], **named: Any) -> Launch:
+        """A launch of `kernel`. `named` holds its arguments, its constants (in capitals) and Triton's options."""
+        arguments = tuple(_launch_argument(named.pop(name)) for name in kernel.arg_names if not name.isupper())
+        pdl = self.gpu.has_pdl
+        return Launch(kernel, grid, arguments, named | {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": True})
 
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        self._recording.steps.append(self._prepared(kernel, grid, *arguments, **constants))
-
-
-@dataclass
-class _Replay:
-    steps: Sequence[Replay]
-    entered: Callable[[], contextlib.AbstractContextManager[Any]] | None
-    memory: object  # a graph holds only addresses
-
-    def __call__(self) -> None:
-        with self.entered() if self.entered else _interpreting:
-            for step in self.steps:
-                step()
+    def _record(self, kernel: Any, grid: tuple[int, ...], **named: Any) -> None:
+        """Add a launch to the pass that this thread is recording."""
+        self._recording.steps.append(self._launch_of(kernel, grid, **named))

@@ -1,4 +1,8 @@
-"""Each operation of `kronos_kernels.api.Kernels` as one launch."""
+"""Each operation of `kronos_kernels.api.Kernels` as one launch.
+
+An optional array is passed as a flag and a pointer, so that it needs no kernel of its own. When the array is missing,
+any other array of its type stands in for it, and the kernel makes no use of it.
+"""
 
 import math
 from itertools import accumulate
@@ -7,18 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from kronos_kernels.api import CALENDAR_SIZES, Embedding, Span
 from kronos_kernels.triton import attention, product, sampling, tiling, tokens
+from kronos_kernels.triton.launch import Launch
 from kronos_kernels.triton.memory import BlasProduct, TritonMemory
-from kronos_kernels.triton.tiling import HEAD_CHUNK, GpuInfo, parts
+from kronos_kernels.triton.tiling import HEAD_CHUNK, GpuInfo
 
-_SMALL = 32  # a matrix with no more inputs or outputs than this has nothing to gain from float16
-_TOKEN_ROWS, _TOKEN_COLUMNS = 16, 64
+_SMALL = 32  # A matrix with no more inputs or outputs than this gains nothing from float16 or from cuBLAS.
+_TOKEN_ROWS, _TOKEN_COLUMNS = 16, 64  # the tile of the kernels in tokens.py
 
 
-class Matrix(NamedTuple):
+class TritonMatrix(NamedTuple):
+    """The weights of a linear layer."""
+
     weight: Tensor  # [outputs, inputs], float32 or float16
     bias: Tensor
     gated: bool
@@ -28,25 +35,33 @@ def _rows(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
 
 
-class TritonKernels(TritonMemory):
-    """A cache is [slots, heads, paths, capacity, 2, size]: each key, then its value.
+def _token_grid(out: Tensor) -> tuple[int, int]:
+    return cdiv(_rows(out), _TOKEN_ROWS), cdiv(out.shape[-1], _TOKEN_COLUMNS)
 
-    With `half`, weights and caches that needn't be exact are float16. Activations and sums are always float32.
+
+class TritonKernels(TritonMemory):
+    """`kronos_kernels.api.Kernels` in Triton. Activations and sums are always float32.
+
+    Args:
+        device: a CUDA device, or "cpu" for Triton's interpreter.
+        half: whether the weights and caches that need not be exact are float16.
+        gpu: the GPU to choose tiles for, if not the device's own.
     """
 
-    def __init__(self, device: str | torch.device = "cpu", half: bool = False, card: GpuInfo | None = None) -> None:
-        super().__init__(device, card)
+    def __init__(self, device: str | torch.device = "cpu", half: bool = False, gpu: GpuInfo | None = None) -> None:
+        super().__init__(device, gpu)
         self.half = half
-        self._calendar_firsts = self.constant(np.array([0, *accumulate(CALENDAR_SIZES)], np.int32))
+        self._calendar_offsets = self.constant(np.array([0, *accumulate(CALENDAR_SIZES)], np.int32))
 
     def matrix(
         self, weight: np.ndarray, bias: np.ndarray | None = None, *, gated: bool = False, exact: bool = False
-    ) -> Matrix:
+    ) -> TritonMatrix:
+        """See `Kernels.matrix`."""
         if self.half and not exact and min(weight.shape) > _SMALL:
             weight = weight.astype(np.float16)
-        return Matrix(
-            self.constant(weight), self.constant(np.zeros(len(weight), np.float32) if bias is None else bias), gated
-        )
+        if bias is None:
+            bias = np.zeros(len(weight), np.float32)
+        return TritonMatrix(self.constant(weight), self.constant(bias), gated)
 
     def cache(
         self,
@@ -59,110 +74,230 @@ class TritonKernels(TritonMemory):
         exact: bool = False,
         is_suffix: bool = False,
     ) -> Tensor:
-        return self.zeros(
-            (slots, heads, paths, capacity, 2, size), np.float16 if self.half and not exact else np.float32
-        )
+        """See `Kernels.cache`. The layout is [slots, heads, paths, capacity, 2, size]: each key, then its value."""
+        dtype = np.float16 if self.half and not exact else np.float32
+        return self.zeros((slots, heads, paths, capacity, 2, size), dtype)
 
-    def _product(
-        self, kernel: Any, x: Tensor, matrix: Matrix, norm: bool, paired: bool, *rest: Any, **constants: Any
-    ) -> None:
-        weight, bias, _ = matrix
-        rows, (outputs, inputs), half = _rows(x), weight.shape, weight.dtype == torch.float16
+    def _record_product(self, kernel: Any, x: Tensor, matrix: TritonMatrix, *, paired: bool, **named: Any) -> None:
+        """Record a kernel of product.py. `named` holds its arguments, apart from those that `x` and `matrix` give."""
+        weight = matrix.weight
+        rows = _rows(x)
+        outputs, inputs = weight.shape
+        half = weight.dtype == torch.float16
 
-        def launch(tile: tiling.ProductTile, ready: Tensor | None) -> Any:
-            grid = (parts(rows, tile.ROWS) * parts(outputs, tile.COLUMNS),)
-            arguments = x, weight, bias, ready, rows, inputs, outputs, norm, *rest
-            return self._prepared(kernel, grid, *arguments, **constants, **tile._asdict())
-
-        step = launch(tiling.product_tile(self.card, rows, inputs, outputs, paired, half), None)
-        if rows >= (self.card.blas_rows or math.inf) and not half and min(weight.shape) > _SMALL:
-            ready = self._empty((rows, outputs))
-            step = BlasProduct(
-                x.detach().view(rows, inputs), weight, ready.detach(), launch(tiling.FINISH, ready), step
+        def launch(tile: tiling.ProductTile, blas_result: Tensor | None) -> Launch:
+            return self._launch_of(
+                kernel,
+                grid=(cdiv(rows, tile.ROWS) * cdiv(outputs, tile.COLUMNS),),
+                x=x,
+                weight=weight,
+                bias=matrix.bias,
+                blas_result=blas_result,
+                rows=rows,
+                inputs=inputs,
+                outputs=outputs,
+                **named,
+                **tile._asdict(),
             )
-        self._recording.steps.append(step)
 
-    def linear(self, x: Tensor, matrix: Matrix, *, norm: bool = False, residual: Tensor | None = None) -> Tensor:
-        out = self._empty((*x.shape[:-1], len(matrix.weight) // (1 + matrix.gated)))
-        added = out if residual is None else residual, residual is not None
-        self._product(product.linear, x, matrix, norm, matrix.gated, out, *added, GATED=matrix.gated)
+        fused = launch(tiling.product_tile(self.gpu, rows, inputs, outputs, paired, half), None)
+        blas_rows = self.gpu.blas_rows
+        if blas_rows and rows >= blas_rows and not half and min(inputs, outputs) > _SMALL:
+            result = self._empty((rows, outputs))
+            epilogue = launch(tiling.EPILOGUE, result)
+            step = BlasProduct(x.detach().view(rows, inputs), weight, result.detach(), epilogue, fused)
+            self._recording.steps.append(step)
+        else:
+            self._recording.steps.append(fused)
+
+    def linear(self, x: Tensor, matrix: TritonMatrix, *, norm: bool = False, residual: Tensor | None = None) -> Tensor:
+        """See `Kernels.linear`."""
+        width = len(matrix.weight) // 2 if matrix.gated else len(matrix.weight)
+        out = self._empty((*x.shape[:-1], width))
+        self._record_product(
+            product.linear,
+            x,
+            matrix,
+            paired=matrix.gated,
+            norm=norm,
+            out=out,
+            residual=out if residual is None else residual,
+            has_residual=residual is not None,
+            GATED=matrix.gated,
+        )
         return out
 
     def norm(self, x: Tensor, gain: Tensor) -> Tensor:
+        """See `Kernels.norm`."""
         out, width = self._empty(x.shape), x.shape[-1]
-        self._launch(tokens.norm, (_rows(x),), x, gain, out, width, COLUMNS=next_power_of_2(width))
+        self._record(tokens.norm, (_rows(x),), x=x, gain=gain, out=out, width=width, COLUMNS=next_power_of_2(width))
         return out
 
-    def qkv(self, x: Tensor, matrix: Matrix, rotary: Tensor, cache: Tensor, span: Span) -> tuple[Tensor, Tensor]:
+    def qkv(self, x: Tensor, matrix: TritonMatrix, rotary: Tensor, cache: Tensor, span: Span) -> tuple[Tensor, Tensor]:
+        """See `Kernels.qkv`."""
         queries = self._empty((*x.shape[:-1], len(matrix.weight) // 3))
-        self._heads(x, matrix, queries, rotary, cache, span, rotates=True)
+        self._project_heads(x, matrix, queries, rotary, cache, span)
         return queries, cache
 
-    def kv(self, x: Tensor, matrix: Matrix, cache: Tensor, span: Span) -> Tensor:
-        self._heads(x, matrix, x, x, cache, span, rotates=False)  # any array stands for one that is not used
+    def kv(self, x: Tensor, matrix: TritonMatrix, cache: Tensor, span: Span) -> Tensor:
+        """See `Kernels.kv`."""
+        self._project_heads(x, matrix, None, None, cache, span)
         return cache
 
-    def _heads(
-        self, x: Tensor, matrix: Matrix, queries: Tensor, rotary: Tensor, cache: Tensor, span: Span, rotates: bool
+    def _project_heads(
+        self, x: Tensor, matrix: TritonMatrix, queries: Tensor | None, rotary: Tensor | None, cache: Tensor, span: Span
     ) -> None:
+        _, paths, count, _ = x.shape
         _, heads, cache_paths, capacity, _, size = cache.shape
         unit = math.gcd(size // 2, 4)
-        counts = *x.shape[1:3], heads, size // 2 // unit, cache_paths, capacity, rotates
-        self._product(product.project_heads, x, matrix, True, True, queries, rotary, cache, *span, *counts, UNIT=unit)
+        self._record_product(
+            product.project_heads,
+            x,
+            matrix,
+            paired=True,
+            norm=True,
+            queries=x if queries is None else queries,
+            rotary=x if rotary is None else rotary,
+            cache=cache,
+            slots=span.slots,
+            prefix_length=span.prefix_length,
+            start=span.start,
+            paths=paths,
+            count=count,
+            heads=heads,
+            units=size // 2 // unit,
+            cache_paths=cache_paths,
+            capacity=capacity,
+            has_queries=queries is not None,
+            UNIT=unit,
+        )
 
     def attention(self, q: Tensor, suffix: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
+        """See `Kernels.attention`."""
         return self._attend(q, None, suffix, prefix, span)
 
     def fine_attention(self, table: Tensor, coarse: Tensor, suffix: Tensor, prefix: Tensor, span: Span) -> Tensor:
+        """See `Kernels.fine_attention`."""
         return self._attend(table, coarse, suffix, prefix, span)
 
     def _attend(self, queries: Tensor, ids: Tensor | None, suffix: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
-        series, paths, count, _ = (queries if ids is None else ids).shape
-        _, heads, own_paths, capacity, _, size = suffix.shape
-        tile = tiling.attention_tile(self.card, series * heads, paths, count, size, suffix.dtype == torch.float16)
-        tiles = series * heads * parts(paths * count, tile.ROWS) * parts(size, HEAD_CHUNK)
-        splits = tiling.attention_splits(self.card, tile, tiles)
-        out = sums = scales = self._empty((series, paths, count, heads * size))
+        series, paths, count, _ = queries.shape if ids is None else ids.shape
+        _, heads, suffix_paths, capacity, _, size = suffix.shape
+        tile = tiling.attention_tile(self.gpu, series * heads, paths, count, size, half=suffix.dtype == torch.float16)
+        tiles = series * heads * cdiv(paths * count, tile.ROWS) * cdiv(size, HEAD_CHUNK)
+        splits = tiling.attention_splits(self.gpu, tile, tiles)
+        out = self._empty((series, paths, count, heads * size))
+        split_sums = split_stats = out
         if splits > 1:
-            sums, scales = (self._empty((tiles, splits, tile.ROWS, width)) for width in (HEAD_CHUNK, 2))
-        arrays = queries, span.start if ids is None else ids, suffix, suffix if prefix is None else prefix, *span
-        results = out, sums, scales, self._recording.arrivals
-        prefix_entries = 0 if prefix is None else prefix.shape[2] * prefix.shape[3]
-        counts = paths, count, heads, own_paths, capacity, prefix_entries, ids is not None
-        constants = {"SIZE": size, "SPAN": max(next_power_of_2(2 * size), 16), **tile._asdict()}
-        self._launch(attention.attend, (tiles, splits), *arrays, *results, *counts, **constants)
+            split_sums = self._empty((tiles, splits, tile.ROWS, HEAD_CHUNK))
+            split_stats = self._empty((tiles, splits, tile.ROWS, 2))
+        self._record(
+            attention.attend,
+            grid=(tiles, splits),
+            queries=queries,
+            ids=span.start if ids is None else ids,
+            suffix=suffix,
+            prefix=suffix if prefix is None else prefix,
+            slots=span.slots,
+            prefix_length=span.prefix_length,
+            start=span.start,
+            out=out,
+            split_sums=split_sums,
+            split_stats=split_stats,
+            arrivals=self._recording.arrivals,
+            paths=paths,
+            count=count,
+            heads=heads,
+            suffix_paths=suffix_paths,
+            capacity=capacity,
+            prefix_entries=0 if prefix is None else prefix.shape[2] * prefix.shape[3],
+            has_ids=ids is not None,
+            SIZE=size,
+            PADDED_ENTRY=max(next_power_of_2(2 * size), 16),
+            **tile._asdict(),
+        )
         return out
 
-    def binarise(self, x: Tensor, matrix: Matrix, coarse_bits: int) -> Tensor:
-        out, rows, (bits, inputs) = self._empty((*x.shape[:-1], 2), np.int32), _rows(x), matrix.weight.shape
-        arguments = x, matrix.weight, matrix.bias, out, rows, inputs, bits, coarse_bits
-        self._launch(tokens.binarise, (parts(rows, _TOKEN_ROWS),), *arguments, ROWS=_TOKEN_ROWS)
+    def binarise(self, x: Tensor, matrix: TritonMatrix, coarse_bits: int) -> Tensor:
+        """See `Kernels.binarise`."""
+        bits, inputs = matrix.weight.shape
+        out = self._empty((*x.shape[:-1], 2), np.int32)
+        self._record(
+            tokens.binarise,
+            grid=(cdiv(_rows(x), _TOKEN_ROWS),),
+            x=x,
+            weight=matrix.weight,
+            bias=matrix.bias,
+            out=out,
+            rows=_rows(x),
+            inputs=inputs,
+            bits=bits,
+            coarse_bits=coarse_bits,
+            ROWS=_TOKEN_ROWS,
+        )
         return out
 
-    def unbinarise(self, ids: Tensor, matrix: Matrix, coarse_bits: int) -> Tensor:
+    def unbinarise(self, ids: Tensor, matrix: TritonMatrix, coarse_bits: int) -> Tensor:
+        """See `Kernels.unbinarise`."""
         width, bits = matrix.weight.shape
         out = self._empty((*ids.shape[:-1], width))
-        self._by_tiles(
-            tokens.unbinarise, out, ids, matrix.weight, matrix.bias, out, _rows(out), width, bits, coarse_bits
+        self._record(
+            tokens.unbinarise,
+            grid=_token_grid(out),
+            tokens=ids,
+            weight=matrix.weight,
+            bias=matrix.bias,
+            out=out,
+            rows=_rows(out),
+            width=width,
+            bits=bits,
+            coarse_bits=coarse_bits,
+            ROWS=_TOKEN_ROWS,
+            COLUMNS=_TOKEN_COLUMNS,
         )
         return out
 
     def embed(self, ids: Tensor, stamps: Tensor, tables: Embedding) -> Tensor:
-        out = self._empty((*ids.shape[:-1], tables.coarse.shape[1]))
-        arguments = ids, stamps, *tables, self._calendar_firsts, out, _rows(out), *out.shape[1:]
-        self._by_tiles(tokens.embed, out, *arguments, FIELDS=len(CALENDAR_SIZES))
+        """See `Kernels.embed`."""
+        series, paths, count, _ = ids.shape
+        width = tables.coarse.shape[1]
+        out = self._empty((series, paths, count, width))
+        self._record(
+            tokens.embed,
+            grid=_token_grid(out),
+            tokens=ids,
+            stamps=stamps,
+            coarse=tables.coarse,
+            fine=tables.fine,
+            calendar=tables.calendar,
+            calendar_offsets=self._calendar_offsets,
+            out=out,
+            rows=_rows(out),
+            paths=paths,
+            count=count,
+            width=width,
+            FIELDS=len(CALENDAR_SIZES),
+            ROWS=_TOKEN_ROWS,
+            COLUMNS=_TOKEN_COLUMNS,
+        )
         return out
 
-    def _by_tiles(self, kernel: Any, out: Tensor, *arguments: Any, **constants: Any) -> None:
-        grid = parts(_rows(out), _TOKEN_ROWS), parts(out.shape[-1], _TOKEN_COLUMNS)
-        self._launch(kernel, grid, *arguments, ROWS=_TOKEN_ROWS, COLUMNS=_TOKEN_COLUMNS, **constants)
-
     def sample(self, logits: Tensor, uniforms: Tensor, settings: Tensor, coarse: Tensor | None = None) -> Tensor:
-        vocabulary, half = logits.shape[-1], coarse is not None
-        out, padded = self._empty((*logits.shape[:-1], 1 + half), np.int32), next_power_of_2(vocabulary)
-        arguments = logits, uniforms, settings, coarse if half else out, out, half
-        warps = min(max(padded // 256, 1), 16)
-        self._launch(
-            sampling.sample, (_rows(logits),), *arguments, VOCABULARY=vocabulary, TOKENS=padded, num_warps=warps
+        """See `Kernels.sample`."""
+        vocabulary = logits.shape[-1]
+        padded = next_power_of_2(vocabulary)
+        out = self._empty((*logits.shape[:-1], 1 if coarse is None else 2), np.int32)
+        self._record(
+            sampling.sample,
+            grid=(_rows(logits),),
+            logits=logits,
+            uniforms=uniforms,
+            settings=settings,
+            coarse=out if coarse is None else coarse,
+            out=out,
+            subtoken=0 if coarse is None else 1,
+            VOCABULARY=vocabulary,
+            PADDED_VOCABULARY=padded,
+            num_warps=min(max(padded // 256, 1), 16),
         )
         return out

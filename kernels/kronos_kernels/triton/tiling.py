@@ -1,104 +1,130 @@
-"""How work is cut into programs. The rules come from counting bytes and programs; none has been timed on a card.
+"""How the work of a kernel is cut into tiles, each of which is one Triton program.
 
-They depend on shapes and the card alone, never on a timing, so the same call rounds the same way in every process.
+The rules come from counting bytes and programs, and none has been timed on a GPU. They depend only on the shapes and
+the GPU, never on a timing, so the same call rounds the same way in every process.
 """
 
 from typing import NamedTuple
 
-HEAD_CHUNK = 64  # a wider head is multiplied in chunks, and each chunk of its output has programs of its own
-MOST_SPLITS = 16
-_FAST_TF32 = (80, 90, 100, 103)  # data-centre chips; on the others TF32 is no faster than float32
-_ALL_REGISTERS = 255  # with no limit named, the assembler spills a few to reach a rounder number
+from triton import cdiv
+
+HEAD_CHUNK = 64  # A wider head is multiplied in chunks, and each chunk of its output has programs of its own.
+_FAST_TF32 = (80, 90, 100, 103)  # These are data-centre chips. On the others, TF32 is no faster than float32.
+_BLAS_ROWS = 1024
+_ALL_REGISTERS = 255  # Unless a limit is given, the assembler spills a few registers to reach a rounder number.
 
 
 class GpuInfo(NamedTuple):
-    capability: int  # 90 for sm 90; 0 for the interpreter
-    processors: int
-    blas_rows: int | None = None  # float32 products of this many rows go to cuBLAS
+    """What the choice of tiles depends on."""
+
+    capability: int  # 90 for sm 90, and 0 for the interpreter
+    multiprocessors: int
+    blas_rows: int | None = None  # Float32 products of at least this many rows go to cuBLAS. None means never.
 
     @classmethod
-    def of(cls, capability: int, processors: int) -> "GpuInfo":
-        return cls(capability, processors, None if capability in _FAST_TF32 else 1024)
+    def of(cls, capability: int, multiprocessors: int) -> "GpuInfo":
+        """Describe a real GPU with this compute `capability` and number of `multiprocessors`."""
+        return cls(capability, multiprocessors, None if capability in _FAST_TF32 else _BLAS_ROWS)
 
     def variants(self) -> list["GpuInfo"]:
-        """This card, then others on which a small job takes the kernels that a large one takes on this."""
-        crowded = self._replace(processors=1)
-        return list(
-            dict.fromkeys([self, crowded, *([crowded._replace(blas_rows=MEDIUM.ROWS)] if self.blas_rows else [])])
-        )
+        """This GPU, then imaginary ones on which a small job takes the tiles that a large job takes on this one."""
+        one_multiprocessor = self._replace(multiprocessors=1)
+        variants = [self, one_multiprocessor]
+        if self.blas_rows:
+            variants.append(one_multiprocessor._replace(blas_rows=MEDIUM.ROWS))
+        return list(dict.fromkeys(variants))
 
     @property
-    def starts_early(self) -> bool:
+    def has_pdl(self) -> bool:
+        """Whether it has programmatic dependent launch, by which a kernel starts before the one before it ends."""
         return self.capability >= 90
 
-    def is_cramped(self, half: bool) -> bool:
-        """Hopper alone multiplies from shared memory. Elsewhere both parts of each float32 operand take registers."""
+    def is_short_of_registers(self, half: bool) -> bool:
+        """Whether a product needs smaller tiles, in float16 if `half` and otherwise in float32.
+
+        Only Hopper multiplies from shared memory. Elsewhere, both TF32 parts of each float32 operand take registers.
+        """
         return not half and self.capability != 90
 
 
 class ProductTile(NamedTuple):
-    """Named as the kernels and Triton take them."""
+    """The tile of a matrix product. The fields are named like the arguments of the kernels and of Triton's launch."""
 
     ROWS: int
     COLUMNS: int
-    DEPTH: int
-    PARTS: int  # warps that each take DEPTH of the inputs, or 1 where the warps share out the tile instead
+    DEPTH: int  # the inputs that one turn of the loop multiplies
+    SPLIT_K: int  # the warps that each take DEPTH of the inputs, or 1 if the warps share out the tile instead
     num_warps: int
-    num_stages: int
+    num_stages: int = 1  # product.py says why it doesn't use Triton's pipeline.
     maxnreg: int = _ALL_REGISTERS
 
 
 class AttentionTile(NamedTuple):
+    """The tile of attention. The fields are named like the arguments of the kernel and of Triton's launch."""
+
     ROWS: int
     KEYS: int
-    SPLITS: int  # the most programs that may share a tile's keys
+    SPLITS: int  # the most programs that may share out a tile's keys
     num_warps: int
     num_stages: int
     maxnreg: int = _ALL_REGISTERS
 
 
-# A few rows are bound by latency: many narrow programs, each with 256 inputs in flight at once. Four warps take at
-# most half of a processor's registers, so the next kernel can start beside them and fetch its weights.
-FEW = ProductTile(16, 16, 64, 4, 4, 1)
+# A product of a few rows is bound by latency, so it gets many narrow programs, each with 256 inputs in flight at once.
+# Four warps take at most half of a multiprocessor's registers, so the next kernel can start beside them and prefetch
+# its weights.
+FEW = ProductTile(ROWS=16, COLUMNS=16, DEPTH=64, SPLIT_K=4, num_warps=4)
 FEW_NARROW = FEW._replace(COLUMNS=8)
-MEDIUM = ProductTile(64, 32, 32, 1, 4, 1)
-LARGE = ProductTile(128, 64, 32, 1, 8, 1)
+MEDIUM = ProductTile(ROWS=64, COLUMNS=32, DEPTH=32, SPLIT_K=1, num_warps=4)
+LARGE = ProductTile(ROWS=128, COLUMNS=64, DEPTH=32, SPLIT_K=1, num_warps=8)
 LARGE_SHALLOW = LARGE._replace(DEPTH=16)
-THIN = ProductTile(32, 32, 32, 1, 4, 1)  # to or from bars and bits
-FINISH = ProductTile(16, 128, 128, 1, 4, 1)  # what follows a product by cuBLAS
+THIN = ProductTile(ROWS=32, COLUMNS=32, DEPTH=32, SPLIT_K=1, num_warps=4)  # to or from bars and bits
+EPILOGUE = ProductTile(ROWS=16, COLUMNS=128, DEPTH=128, SPLIT_K=1, num_warps=4)  # what follows a product by cuBLAS
 
-STEP = AttentionTile(16, 64, MOST_SPLITS, 4, 2)
-STEP_SHORT = STEP._replace(KEYS=32)  # more keys spill on a cramped card
-STEP_WIDE = STEP_SHORT._replace(num_stages=1)  # the loop over a head's chunks has no registers for a second stage
-FLASH = AttentionTile(64, 32, 1, 4, 2)
+STEP = AttentionTile(ROWS=16, KEYS=64, SPLITS=16, num_warps=4, num_stages=2)
+STEP_SHORT = STEP._replace(KEYS=32)  # More keys would spill on a GPU that is short of registers.
+STEP_WIDE = STEP_SHORT._replace(num_stages=1)  # The loop over a head's chunks leaves no registers for a second stage.
+FLASH = AttentionTile(ROWS=64, KEYS=32, SPLITS=1, num_warps=4, num_stages=2)
 FLASH_SHORT = FLASH._replace(ROWS=32)
 
 
-def parts(total: int, size: int) -> int:
-    return -(-total // size)
+def product_tile(gpu: GpuInfo, rows: int, inputs: int, outputs: int, paired: bool, half: bool) -> ProductTile:
+    """Choose the tile for [rows, inputs] times [inputs, outputs] on `gpu`.
 
-
-def product_tile(card: GpuInfo, rows: int, inputs: int, outputs: int, paired: bool, half: bool) -> ProductTile:
+    `paired` says that outputs are joined in pairs, by SwiGLU or rotation. `half` says that the weights are float16.
+    """
     if min(inputs, outputs) < 16:
         return THIN
     if rows <= MEDIUM.ROWS:
-        return FEW if paired or rows > FEW.ROWS or outputs > FEW_NARROW.COLUMNS * card.processors else FEW_NARROW
-    if parts(rows, LARGE.ROWS) * parts(outputs, LARGE.COLUMNS) < card.processors:
+        if paired or rows > FEW.ROWS or outputs > FEW_NARROW.COLUMNS * gpu.multiprocessors:
+            return FEW
+        return FEW_NARROW
+    if cdiv(rows, LARGE.ROWS) * cdiv(outputs, LARGE.COLUMNS) < gpu.multiprocessors:
         return MEDIUM
-    return LARGE_SHALLOW if card.is_cramped(half) else LARGE
+    return LARGE_SHALLOW if gpu.is_short_of_registers(half) else LARGE
 
 
-def attention_tile(card: GpuInfo, series_heads: int, paths: int, count: int, size: int, half: bool) -> AttentionTile:
-    """Each row of a tile multiplies all its paths' keys, so single positions keep to the small tile."""
-    flash = FLASH_SHORT if card.is_cramped(half) else FLASH
-    fills = series_heads * parts(paths * count, flash.ROWS) >= card.processors
+def attention_tile(gpu: GpuInfo, series_heads: int, paths: int, count: int, size: int, half: bool) -> AttentionTile:
+    """Choose the tile for attention.
+
+    Args:
+        gpu: the GPU.
+        series_heads: the number of series times the number of heads.
+        paths: the paths of each series.
+        count: the new positions of each path.
+        size: the size of a head.
+        half: whether the cache is float16.
+    """
     if size > HEAD_CHUNK:
         return STEP_WIDE
-    if count > STEP.ROWS and fills:
+    flash = FLASH_SHORT if gpu.is_short_of_registers(half) else FLASH
+    fills_gpu = series_heads * cdiv(paths * count, flash.ROWS) >= gpu.multiprocessors
+    # Each row of a tile is multiplied by the keys of all the tile's paths, so short paths keep to the small tile.
+    if count > STEP.ROWS and fills_gpu:
         return flash
-    return STEP_SHORT if card.is_cramped(half) else STEP
+    return STEP_SHORT if gpu.is_short_of_registers(half) else STEP
 
 
-def attention_splits(card: GpuInfo, tile: AttentionTile, tiles: int) -> int:
-    """Programs for each of `tiles`, so that they about fill the card."""
-    return max(1, min(tile.SPLITS, card.processors // tiles))
+def attention_splits(gpu: GpuInfo, tile: AttentionTile, tiles: int) -> int:
+    """How many programs share each of `tiles` tiles like `tile`, so that together they about fill the `gpu`."""
+    return max(1, min(tile.SPLITS, gpu.multiprocessors // tiles))

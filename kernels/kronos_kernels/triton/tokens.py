@@ -1,11 +1,11 @@
-"""The small operations: to and from bits, embedding, RMSNorm alone, and tapes."""
+"""The small kernels: packing and unpacking bits, embedding, RMSNorm alone, and copies to and from a buffer."""
 
 import triton.language as tl
 
 from kronos_kernels.triton.launch import Count, Pointer, Width, dot, kernel, wait_for_inputs
 from kronos_kernels.triton.product import EPSILON, product
 
-BITS = tl.constexpr(32)  # of a token, at most
+BITS = tl.constexpr(32)  # A token has at most this many bits.
 
 
 @kernel
@@ -19,17 +19,18 @@ def binarise(
     bits: Count,
     coarse_bits: Count,
     ROWS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """The sum of 2**i over the positive outputs i, for each half."""
+    """Project `x` to `bits` latents, and write their signs to `out` as a coarse and a fine subtoken."""
     row, bit = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BITS)
-    live, wanted, is_fine = row < rows, bit < bits, bit >= coarse_bits
-    offsets = tl.load(bias + bit, wanted, 0.0)
-    wait_for_inputs(EARLY)
-    latents = product(x, weight, None, row, live, bit, wanted, inputs, bits, 0, 64, 1) + offsets[None, :]
+    row_mask, column_mask, is_fine = row < rows, bit < bits, bit >= coarse_bits
+    biases = tl.load(bias + bit, column_mask, 0.0)
+    wait_for_inputs(PDL)
+    latents = product(x, weight, None, row, row_mask, bit, column_mask, inputs, bits, norm=0, DEPTH=64, SPLIT_K=1)
+    latents += biases[None, :]
     values = tl.where(latents > 0, (1 << tl.where(is_fine, bit - coarse_bits, bit))[None, :], 0)
-    tl.store(out + 2 * row, tl.sum(tl.where(is_fine[None, :], 0, values), 1), live)
-    tl.store(out + 2 * row + 1, tl.sum(tl.where(is_fine[None, :], values, 0), 1), live)
+    tl.store(out + 2 * row, tl.sum(tl.where(is_fine[None, :], 0, values), 1), row_mask)
+    tl.store(out + 2 * row + 1, tl.sum(tl.where(is_fine[None, :], values, 0), 1), row_mask)
 
 
 @kernel
@@ -44,19 +45,20 @@ def unbinarise(
     coarse_bits: Count,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """(2 bits - 1) @ weight.T + bias."""
+    """Unpack `tokens` to signs of -1 and 1, and write signs @ weight.T + bias to `out`."""
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     bit = tl.arange(0, BITS)
-    live, wanted, is_fine = row < rows, column < width, bit >= coarse_bits
-    weights = tl.load(weight + column[None, :] * bits + bit[:, None], wanted[None, :] & (bit < bits)[:, None], 0.0)
-    offsets = tl.load(bias + column, wanted, 0.0)
-    wait_for_inputs(EARLY)
-    ids = tl.load(tokens + 2 * row[:, None] + is_fine.to(tl.int32)[None, :], live[:, None], 0)
-    signs = (ids >> tl.where(is_fine, bit - coarse_bits, bit)[None, :] & 1) * 2 - 1
-    y = dot(signs, weights, tl.zeros((ROWS, COLUMNS), tl.float32)) + offsets[None, :]
-    tl.store(out + row.to(tl.int64)[:, None] * width + column[None, :], y, live[:, None] & wanted[None, :])
+    row_mask, column_mask, is_fine = row < rows, column < width, bit >= coarse_bits
+    addresses = weight + column[None, :] * bits + bit[:, None]
+    weights = tl.load(addresses, column_mask[None, :] & (bit < bits)[:, None], 0.0)
+    biases = tl.load(bias + column, column_mask, 0.0)
+    wait_for_inputs(PDL)
+    ids = tl.load(tokens + 2 * row[:, None] + is_fine.to(tl.int32)[None, :], row_mask[:, None], 0)
+    signs = ((ids >> tl.where(is_fine, bit - coarse_bits, bit)[None, :]) & 1) * 2 - 1
+    y = dot(signs, weights, tl.zeros((ROWS, COLUMNS), tl.float32)) + biases[None, :]
+    tl.store(out + row.to(tl.int64)[:, None] * width + column[None, :], y, row_mask[:, None] & column_mask[None, :])
 
 
 @kernel
@@ -66,7 +68,7 @@ def embed(
     coarse: Pointer,
     fine: Pointer,
     calendar: Pointer,
-    firsts: Pointer,
+    calendar_offsets: Pointer,
     out: Pointer,
     rows: Count,
     paths: Count,
@@ -75,37 +77,37 @@ def embed(
     FIELDS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """coarse[id] + fine[id] + the sum of calendar[firsts[field] + stamp[field]]."""
+    """Write coarse[id] + fine[id] + the sum of calendar[calendar_offsets[field] + stamp[field]] to `out`."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    live = row < rows
-    inside = live & (column < width)
-    stamps += (row // (paths * count) * count + row % count) * FIELDS
-    wait_for_inputs(EARLY)
-    y = tl.load(coarse + tl.load(tokens + 2 * row, live, 0) * width + column, inside, 0.0)
-    y += tl.load(fine + tl.load(tokens + 2 * row + 1, live, 0) * width + column, inside, 0.0)
+    row_mask = row < rows
+    mask = row_mask & (column < width)
+    stamps += (row // (paths * count) * count + row % count) * FIELDS  # The paths of a series share their stamps.
+    wait_for_inputs(PDL)
+    y = tl.load(coarse + tl.load(tokens + 2 * row, row_mask, 0) * width + column, mask, 0.0)
+    y += tl.load(fine + tl.load(tokens + 2 * row + 1, row_mask, 0) * width + column, mask, 0.0)
     for field in tl.static_range(FIELDS):
-        entry = tl.load(firsts + field) + tl.load(stamps + field, live, 0)
-        y += tl.load(calendar + entry * width + column, inside, 0.0)
-    tl.store(out + row.to(tl.int64) * width + column, y, inside)
+        entry = tl.load(calendar_offsets + field) + tl.load(stamps + field, row_mask, 0)
+        y += tl.load(calendar + entry * width + column, mask, 0.0)
+    tl.store(out + row.to(tl.int64) * width + column, y, mask)
 
 
 @kernel
-def norm(x: Pointer, gain: Pointer, out: Pointer, width: Width, COLUMNS: tl.constexpr, EARLY: tl.constexpr) -> None:
-    """x / rms(x) * gain, a row for each program."""
+def norm(x: Pointer, gain: Pointer, out: Pointer, width: Width, COLUMNS: tl.constexpr, PDL: tl.constexpr) -> None:
+    """Write x / rms(x) * gain to `out`, one row in each program."""
     column = tl.arange(0, COLUMNS)
-    at, inside = tl.program_id(0).to(tl.int64) * width + column, column < width
-    gains = tl.load(gain + column, inside, 0.0)
-    wait_for_inputs(EARLY)
-    values = tl.load(x + at, inside, 0.0)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / width + EPSILON) * gains, inside)
+    offset, mask = tl.program_id(0).to(tl.int64) * width + column, column < width
+    gains = tl.load(gain + column, mask, 0.0)
+    wait_for_inputs(PDL)
+    values = tl.load(x + offset, mask, 0.0)
+    tl.store(out + offset, values * tl.rsqrt(tl.sum(values * values) / width + EPSILON) * gains, mask)
 
 
 @kernel
 def move(
-    tape: Pointer,
+    buffer: Pointer,
     values: Pointer,
     slots: Pointer,
     first: Pointer,
@@ -113,20 +115,21 @@ def move(
     paths: Count,
     words: Count,
     width: Count,
-    tape_paths: Count,
-    length: Count,
-    to_tape: Count,
+    buffer_paths: Count,
+    buffer_length: Count,
+    to_buffer: Count,
     WORDS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Copy each path's run of `words` to or from a tape."""
-    run, word = tl.program_id(0), tl.program_id(1) * WORDS + tl.arange(0, WORDS)
-    series, inside = run // paths, word < words
+    """Copy the `words` words of each path in `values` to the `buffer` if `to_buffer`, and from it otherwise."""
+    series_path, word = tl.program_id(0), tl.program_id(1) * WORDS + tl.arange(0, WORDS)
+    series, mask = series_path // paths, word < words
     slot = tl.where(has_slots != 0, tl.load(slots + series), series).to(tl.int64)
-    tape += ((slot * tape_paths + run % paths % tape_paths) * length + tl.load(first + series)) * width + word
-    values += run.to(tl.int64) * words + word
-    wait_for_inputs(EARLY)
-    if to_tape:
-        tl.store(tape, tl.load(values, inside), inside)
+    buffer_path = slot * buffer_paths + series_path % paths % buffer_paths  # A buffer of one path serves all paths.
+    buffer += (buffer_path * buffer_length + tl.load(first + series)) * width + word
+    values += series_path.to(tl.int64) * words + word
+    wait_for_inputs(PDL)
+    if to_buffer:
+        tl.store(buffer, tl.load(values, mask), mask)
     else:
-        tl.store(values, tl.load(tape, inside), inside)
+        tl.store(values, tl.load(buffer, mask), mask)

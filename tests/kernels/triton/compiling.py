@@ -3,7 +3,7 @@
     python -m tests.kernels.triton.compiling CAPABILITY SIZES PRECISIONS
 
 The engine's own passes are recorded, and each launch goes through Triton's own argument binding, so what is compiled
-is what a card would be given.
+is what a GPU would be given.
 """
 
 import json
@@ -24,30 +24,31 @@ from kronos_kernels.triton import GpuInfo, TritonKernels
 from kronos_kernels.triton.memory import BlasProduct
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
+from kronos_rt.engine.session import Capacity
 from kronos_rt.model.checkpoint import random_checkpoint
 from kronos_rt.model.config import SIZES
-from tests.kernels.triton.cards import CARDS
+from tests.kernels.triton.gpus import GPUS
 
 
 class Collector(TritonKernels):
-    """Records as on a card, and runs nothing."""
+    """Records as on a GPU, and runs nothing."""
 
-    def __init__(self, card, half=False):
-        super().__init__("cpu", half, card)
+    def __init__(self, gpu, half=False):
+        super().__init__("cpu", half, gpu)
         self.budget = self.budget._replace(bytes=2 << 30, buckets=True)
         self.launches = []
 
     def zeros(self, shape, dtype):
-        return torch.empty(shape, dtype=DTYPES[dtype])  # pages that are never touched cost nothing
+        return torch.empty(shape, dtype=DTYPES[dtype])  # Pages that are never touched cost nothing.
 
-    def _sealed(self, steps):
+    def _captured(self, steps):
         for step in steps:
-            self.launches += [step.fused, step.finish] if isinstance(step, BlasProduct) else [step]
+            self.launches += [step.fused, step.epilogue] if isinstance(step, BlasProduct) else [step]
         return []
 
 
 def one_layer(size):
-    """Every layer launches the same kernels."""
+    """A checkpoint of this size with one layer, which is enough since every layer launches the same kernels."""
     predictor, tokenizer, context = SIZES[size]
     return random_checkpoint(
         (replace(predictor, n_layers=1), replace(tokenizer, n_enc_layers=2, n_dec_layers=2), context)
@@ -55,6 +56,7 @@ def one_layer(size):
 
 
 def pretend(capability):
+    """Make Triton compile for a GPU of this capability."""
     target = GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: capability, get_current_stream=lambda device: 0
@@ -67,6 +69,7 @@ def compiled(launch):
 
 
 def usage(launch, kernel):
+    """What a compiled kernel takes of the GPU, and what test_compile.py looks for in its code."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -79,7 +82,7 @@ def usage(launch, kernel):
         "kernel": kernel.name,
         "half": halves,
         "constants": launch.constants,
-        "shared": kernel.metadata.shared,
+        "shared_memory": kernel.metadata.shared,
         "registers": registers,
         "spilled": stack + local,
         "scratch": kernel.metadata.global_scratch_size,
@@ -93,15 +96,16 @@ def usage(launch, kernel):
 
 def main(capability, sizes, precisions):
     pretend(capability)
-    card, seen = GpuInfo.of(capability, CARDS[capability].processors), set()
+    gpu, seen = GpuInfo.of(capability, GPUS[capability].multiprocessors), set()
     for size in sizes:
         checkpoint = one_layer(size)
         for precision in precisions:
-            kernels = Collector(card, half=precision == "float16")
+            kernels = Collector(gpu, half=precision == "float16")
             engine = Engine(Forward(checkpoint, kernels), "triton")
             engine.warmup(series=3, lookback=checkpoint.context, horizon=40, paths=64)
-            for kernels.card in card.variants():  # as the check at load
-                engine.new_session(engine._warm[0].session.room._replace(slots=1, paths=3, history=100, horizon=3))
+            for variant in gpu.variants():  # The check at load launches these too.
+                with kernels.tiled_for(variant):
+                    engine.new_session(Capacity(slots=1, paths=3, history=100, horizon=3))
             for launch in kernels.launches:
                 kernel = compiled(launch)
                 if kernel.hash not in seen:

@@ -1,4 +1,4 @@
-"""Stand-ins for torch.cuda that keep CUDA's rules of order, so that the code for a card runs on the CPU.
+"""Stand-ins for torch.cuda that keep CUDA's rules of order, so that the code for a GPU runs on the CPU.
 
 A stream is lazy: it does nothing until the host waits for it, so a buffer that is reused too soon gives wrong results.
 Each stand-in checks its arguments against the signature of what it replaces.
@@ -45,7 +45,7 @@ class Stream:
 
 
 class FakeCuda:
-    """`run` is what a launch does when its turn comes."""
+    """A stand-in for one GPU. run(launch) is called when a launch's turn comes, and `counts` tallies what happened."""
 
     def __init__(self, run):
         self.counts, self.default, self._local, self._run = Counter(), Stream(), threading.local(), run
@@ -122,8 +122,8 @@ class FakeCuda:
         ):
             yield self
 
-    def kernels(self, card=None):
-        """TritonKernels as on a card, with its arrays on the CPU."""
+    def kernels(self, gpu=None):
+        """TritonKernels as on a GPU, with its arrays on the CPU."""
         fake = self
 
         class Calls(TorchFunctionMode):
@@ -157,6 +157,6 @@ class FakeCuda:
                 finally:
                     self.depth.inside = not outermost
 
-        kernels = TritonKernels("cpu", card=card or GpuInfo(0, 1))
+        kernels = TritonKernels("cpu", gpu=gpu or GpuInfo(0, 1))
         kernels._queue, kernels.budget = Queue(torch.device("cuda", 0)), kernels.budget._replace(buckets=True)
         return kernels

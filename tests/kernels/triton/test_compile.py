@@ -1,4 +1,4 @@
-"""Every kernel that the published shapes launch compiles for each card, and fits it."""
+"""Every kernel that the published shapes launch compiles for each GPU, and fits it."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.kernels.triton.cards import CARDS
+from tests.kernels.triton.gpus import GPUS
 
 pytest.importorskip("triton")
 
@@ -27,7 +27,7 @@ def compile_all(capability, sizes, precisions, folder=None):
 def faults(kernel, capability):
     multiplies = kernel["kernel"] in ("linear", "project_heads", "attend")
     checks = {
-        "too much shared memory": kernel["shared"] > CARDS[capability].shared,
+        "too much shared memory": kernel["shared_memory"] > GPUS[capability].shared_memory,
         "spills": kernel["spilled"] > 0,
         "allocates at launch": kernel["scratch"] > 0,
         "multiplies in plain TF32": not kernel["half"] and set(kernel["precisions"]) - {"tf32x3"},
@@ -52,15 +52,15 @@ def test_kronos_small_for_an_h100():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("version", ["installed", "3.6"])
-def test_every_shape_for_every_card(version):
+def test_every_shape_for_every_gpu(version):
     folder = os.environ.get("KRONOS_RT_OLD_TRITON") if version == "3.6" else None
     if version == "3.6" and not folder:
         pytest.skip("KRONOS_RT_OLD_TRITON is not set")
-    with ThreadPoolExecutor(min(os.cpu_count(), len(CARDS))) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count(), len(GPUS))) as pool:
         found = list(
-            pool.map(lambda card: compile_all(card, "mini,small,base,large", "float32,float16", folder), CARDS)
+            pool.map(lambda target: compile_all(target, "mini,small,base,large", "float32,float16", folder), GPUS)
         )
-    for capability, kernels in zip(CARDS, found, strict=True):
+    for capability, kernels in zip(GPUS, found, strict=True):
         assert_sound(kernels, capability)
         assert {kernel["constants"].get("SIZE") for kernel in kernels} == {None, 52, 64, 128, 208, 416}
         assert version == "installed" or kernels[0]["triton"].startswith(version)

@@ -28,7 +28,7 @@ from tests.kernels.cases import CASES, recorded
 from tests.kernels.triton.fake_cuda import FakeCuda
 from tests.oracle import COLUMNS, synthetic_bars
 
-DEAR = {"capture", "launch", "allocation"}
+EXPENSIVE = {"capture", "launch", "allocation"}
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_step_of_kronos_small_is_51_launches_on_the_same_memory():
     def note(launch):
         launches.append([value.data_ptr() if hasattr(value, "data_ptr") else value for value in launch.arguments])
 
-    stages = Forward(random_checkpoint("small"), TritonKernels(card=GpuInfo.of(90, 132)))
+    stages = Forward(random_checkpoint("small"), TritonKernels(gpu=GpuInfo.of(90, 132)))
     session = Session(stages, Capacity(1, 256, 64, 2))
     for paths in (10, 256):
         launches, calls = [], []
@@ -66,8 +66,13 @@ def test_a_step_of_kronos_small_is_51_launches_on_the_same_memory():
 def test_a_pass_reuses_its_temporary_memory(tiny):
     kernels, outputs = TritonKernels(), []
     empty = kernels._empty
-    with mock.patch.object(Launch, "__call__"), mock.patch.object(kernels, "_empty") as spy:
-        spy.side_effect = lambda *shape: (array := empty(*shape), outputs.append(array.data_ptr()))[0]
+
+    def noting_address(*arguments):
+        array = empty(*arguments)
+        outputs.append(array.data_ptr())
+        return array
+
+    with mock.patch.object(Launch, "__call__"), mock.patch.object(kernels, "_empty", noting_address):
         step(Session(Forward(tiny, kernels), Capacity(1, 4, 8, 2)), 4)
     assert len(set(outputs)) < len(outputs) / 2
 
@@ -98,7 +103,7 @@ def test_after_warmup_no_smaller_call_captures_or_allocates(tiny, fake, budget):
         windows = [whole._replace(bars=whole.bars[:length]) for length in lengths]
         engine.forecast(windows, uniforms(len(lengths), paths, horizon), Sampling(0.5, 3))
         engine.embed(windows)
-        assert not DEAR & set(+fake.counts)
+        assert not EXPENSIVE & set(+fake.counts)
 
     check()
 
@@ -111,16 +116,16 @@ def test_a_stream_captures_nothing_once_it_is_open(tiny, fake):
         live.update(*bar)
     live.update_many(bars[50:])
     live.refresh()
-    assert fake.counts["replay"] > 150 and not DEAR & set(+fake.counts)
+    assert fake.counts["replay"] > 150 and not EXPENSIVE & set(+fake.counts)
 
 
 def test_graphs_are_bounded_and_freed_at_once(fake):
     kernels = fake.kernels()
-    programs, tape = GraphCache(kernels), kernels.zeros((1, 1, 1, 1), np.int32)
+    graphs, buffer = GraphCache(kernels), kernels.zeros((1, 1, 1, 1), np.int32)
     for key in range(MAX_GRAPHS + 20):
-        programs.run(key, lambda first: kernels.take(tape, None, first, 1, 1), np.zeros(1, np.int32))
+        graphs.run(key, lambda first: kernels.take(buffer, None, first, 1, 1), np.zeros(1, np.int32))
     assert fake.graphs_alive == MAX_GRAPHS
-    del programs
+    del graphs
     assert fake.graphs_alive == 0
 
 
@@ -147,15 +152,16 @@ def test_blas_stays_outside_the_graphs(fake):
     assert +fake.counts == {"blas": 2, "launch": 2, "replay": 2}
 
 
-def test_uploads_from_many_threads_arrive_whole_though_the_card_lags(fake):
+def test_uploads_from_many_threads_arrive_whole_though_the_gpu_lags(fake):
     with mock.patch.object(cuda, "STAGING_WORDS", 64):
         kernels = fake.kernels()
 
         def upload(seed):
             values = np.random.default_rng(seed).random((seed * 7 % 150 + 1, 1), np.float32)
             array = kernels.zeros(values.shape, np.float32)
+            changing = values.copy()
             with torch.inference_mode():
-                kernels.write(array, changing := values.copy())
+                kernels.write(array, changing)
             changing[:] = 0
             return array, values
 
@@ -169,8 +175,8 @@ def test_uploads_from_many_threads_arrive_whole_though_the_card_lags(fake):
 def test_a_view_is_read_as_it_is(fake):
     kernels, values = fake.kernels(), np.arange(120, dtype=np.int32).reshape(4, 5, 3, 2)
     array = kernels.constant(values)
-    for place in (np.s_[1:3, :2, :2], np.s_[3:], np.s_[:0], np.s_[:, 4:, 2:]):
-        np.testing.assert_array_equal(kernels.read(array[place]), values[place], strict=True)
+    for index in (np.s_[1:3, :2, :2], np.s_[3:], np.s_[:0], np.s_[:, 4:, 2:]):
+        np.testing.assert_array_equal(kernels.read(array[index]), values[index], strict=True)
 
 
 def test_threads_capture_and_replay_side_by_side(tiny, fake):

@@ -17,13 +17,9 @@ def toy():
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """It prepares the language anew at each call of a helper, and works out overflow checks that it then ignores."""
-    builder, prepare, launch, prepared = (
-        interpreter.interpreter_builder,
-        interpreter._patch_lang,
-        Launch.__call__,
-        set(),
-    )
+    """Spare the interpreter two costs: patching the language at each call of a helper, and unused overflow checks."""
+    builder, prepare, launch = interpreter.interpreter_builder, interpreter._patch_lang, Launch.__call__
+    prepared = set()
 
     def prepare_once(function):
         if function.__module__ not in prepared:

@@ -72,7 +72,7 @@ def test_a_wrong_kernel_is_caught_at_load(toy):
         open_engine(toy, backend="triton", device="cpu")
 
 
-def test_the_code_for_a_card_gives_the_same_forecast(toy):
+def test_the_code_for_a_gpu_gives_the_same_forecast(toy):
     """Through pinned uploads and graphs, on a stream that runs only when the host waits."""
     job = [window(7, 2)], uniforms(1, 2, 2), Sampling(top_k=1)
     theirs = open_engine(toy, backend="torch", device="cpu").forecast(*job)

@@ -1,4 +1,4 @@
-"""The shared table of cases, on cards that between them take every tile."""
+"""The shared table of cases, on GPUs that between them take every tile."""
 
 from functools import partial
 from unittest import mock
@@ -12,30 +12,33 @@ from kronos_kernels.reference import ReferenceKernels
 from kronos_kernels.triton import GpuInfo, TritonKernels
 from tests.kernels.cases import CASES, assert_matches, attention, evaluate, linear, recorded
 
-ROOMY, CROWDED, WITH_BLAS = GpuInfo(0, 132), GpuInfo(0, 1), GpuInfo(0, 1, blas_rows=1)
+LARGE_GPU = GpuInfo(capability=0, multiprocessors=132)
+SMALL_GPU = GpuInfo(capability=0, multiprocessors=1)
+WITH_BLAS = SMALL_GPU._replace(blas_rows=1)
 PRODUCTS = [name for name in CASES if name.startswith("linear")]
 ATTENTION = [name for name in CASES if name.startswith(("attention", "fine"))]
 QUICK_ATTENTION = ["attention-long-paths", "attention-no-prefix", "attention-one-bar", "fine-18"]
 SPLIT = partial(attention, heads=1, size=8, lengths=[150], paths=3, counts=[1])
 
 
-def check(case, card, half=False):
-    results = evaluate(TritonKernels("cpu", half, card), case)
+def check(case, gpu, half=False):
+    results = evaluate(TritonKernels("cpu", half, gpu), case)
     assert_matches(results, evaluate(ReferenceKernels(), case), 1e-2 if half else 2e-5)
 
 
 def some(names, quick):
+    """The names as parameters. Those that are not quick run only in `make exhaustive`."""
     return [name if name in quick else pytest.param(name, marks=pytest.mark.exhaustive) for name in names]
 
 
 @pytest.mark.parametrize("name", some(CASES, set(CASES) - {"fine-208", "fine-416"}))
 def test_with_large_tiles_and_no_splits(name):
-    check(CASES[name], CROWDED)
+    check(CASES[name], SMALL_GPU)
 
 
 @pytest.mark.parametrize("name", some(PRODUCTS + ATTENTION, PRODUCTS + QUICK_ATTENTION))
 def test_with_small_tiles_and_splits(name):
-    check(CASES[name], ROOMY)
+    check(CASES[name], LARGE_GPU)
 
 
 @pytest.mark.parametrize("name", [*PRODUCTS, "attention-no-prefix"])
@@ -50,7 +53,7 @@ def test_in_float16(name):
 
 @pytest.mark.parametrize("rows", [3, 70])
 def test_more_inputs_than_a_tile_takes_at_once(rows):
-    check(partial(linear, rows=(1, rows, 1), inputs=832, outputs=17, norm=True, gated=True, residual=True), ROOMY)
+    check(partial(linear, rows=(1, rows, 1), inputs=832, outputs=17, norm=True, gated=True, residual=True), LARGE_GPU)
 
 
 def test_more_blocks_of_keys_than_splits():
@@ -58,15 +61,15 @@ def test_more_blocks_of_keys_than_splits():
 
 
 def test_splits_give_the_same_bits_in_any_order_and_at_every_replay():
-    kernels, builder = TritonKernels(card=ROOMY), interpreter.interpreter_builder
-    replay, place = recorded(kernels, SPLIT), builder.set_grid_idx
+    kernels, builder = TritonKernels(gpu=LARGE_GPU), interpreter.interpreter_builder
+    replay, set_index = recorded(kernels, SPLIT), builder.set_grid_idx
     forwards = [kernels.read(result) for result in replay()]
-    with mock.patch.object(builder, "set_grid_idx", lambda x, y, z: place(x, builder.grid_dim[1] - 1 - y, z)):
+    with mock.patch.object(builder, "set_grid_idx", lambda x, y, z: set_index(x, builder.grid_dim[1] - 1 - y, z)):
         assert_matches([kernels.read(result) for result in replay()], forwards, tolerance=0)
 
 
 def test_blas_is_passed_over_while_it_would_round():
-    kernels = TritonKernels(card=WITH_BLAS)
+    kernels = TritonKernels(gpu=WITH_BLAS)
     replay = recorded(kernels, CASES["linear-residual"])
     with mock.patch("torch.mm", wraps=torch.mm) as product:
         expected = [kernels.read(result) for result in replay()]
@@ -81,7 +84,7 @@ def test_large_activations_saturate():
         weights = k.matrix(np.ones((2, 1), np.float32), gated=True)
         return lambda: [k.linear(x, weights)]
 
-    check(case, ROOMY)
+    check(case, LARGE_GPU)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -97,8 +100,8 @@ def test_a_token_exists_even_where_the_logits_are_nan(settings):
 
 def test_the_bounds_check_can_fail():
     def case(k, rng):
-        tape, first = k.zeros((1, 1, 4, 2), np.int32), k.constant(np.array([3], np.int32))
-        return lambda: [k.take(tape, None, first, 1, 2)]
+        buffer, first = k.zeros((1, 1, 4, 2), np.int32), k.constant(np.array([3], np.int32))
+        return lambda: [k.take(buffer, None, first, 1, 2)]
 
     with pytest.raises(Exception, match="out of bounds"):
         evaluate(TritonKernels(), case)

@@ -73,6 +73,7 @@ def _emit_pair_products(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, sums: i
 def _emit_tile(builder: ir.IRBuilder, bits: int, rows: int, operands: _TileOperands) -> None:
     """Emit the product of a fixed number of `rows` and a panel."""
     is_float = bits == 32
+    multiply_add: Callable[..., ir.Value]
     if is_float:
         sum_type, column_type, multiply_add = VECTOR, VECTOR, emit_fma
     else:

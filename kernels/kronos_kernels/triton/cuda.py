@@ -41,7 +41,7 @@ def _on_stream(index: int, stream: torch.cuda.Stream) -> Iterator[None]:
 
 
 def _retire(graph: torch.cuda.CUDAGraph) -> None:
-    """Keep a dropped graph until the capture ends. The garbage collector may run during one, and would break it."""
+    """Keep a graph that is garbage-collected during a capture, because destroying it would break that capture."""
     if _capture_lock.locked():
         _retired.append(graph)
 

@@ -12,6 +12,7 @@ from kronos_rt.errors import BackendError, DataError, KronosError, ModelError, O
 if TYPE_CHECKING:
     from kronos_rt.forecast.result import Forecast
     from kronos_rt.io.readers.reading import read_bars
+    from kronos_rt.io.samples import sample_bars
     from kronos_rt.runtime import Runtime, load
 
 __all__ = [
@@ -24,10 +25,17 @@ __all__ = [
     "Runtime",
     "load",
     "read_bars",
+    "sample_bars",
 ]
 
-# Each loads on first use, so that `kronos-rt --help` waits for neither NumPy nor pandas.
-_MODULES = {"Forecast": "forecast.result", "Runtime": "runtime", "load": "runtime", "read_bars": "io.readers.reading"}
+# Each is imported on first use, so that `kronos-rt --help` waits for neither NumPy nor pandas.
+_MODULES = {
+    "Forecast": "forecast.result",
+    "Runtime": "runtime",
+    "load": "runtime",
+    "read_bars": "io.readers.reading",
+    "sample_bars": "io.samples",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,11 @@
-"""What bad input raises. A command prints any of these in one line and exits 2."""
+"""The errors that bad input raises. A command prints any of them in one line, and exits with status 2."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class KronosError(ValueError):
-    """The base of every error that the user can mend."""
+    """The base of every error that the user can fix."""
 
 
 class DataError(KronosError):
@@ -13,7 +13,7 @@ class DataError(KronosError):
 
 
 class ModelError(KronosError):
-    """A checkpoint or bundle that can't be had, read or paired."""
+    """A checkpoint or bundle that can't be found or read, or whose tokenizer does not match."""
 
 
 class OptionError(KronosError):

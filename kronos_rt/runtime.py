@@ -1,19 +1,20 @@
 """A loaded model, and what it can be asked."""
 
 import logging
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Never, Unpack
 
 import numpy as np
 
 from kronos_rt.backends.opening import open_engine
-from kronos_rt.data.checks import whole_number
+from kronos_rt.data.checks import reject_unknown, whole_number
 from kronos_rt.data.clock import bar_size
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import checked_correction
-from kronos_rt.forecast.inputs import make_input, sample_paths
+from kronos_rt.forecast.inputs import make_input
 from kronos_rt.forecast.result import Forecast
+from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import SamplingOptions, resolve_settings
 from kronos_rt.forecast.universe import plan, read_future, require_some, select
 from kronos_rt.io.progress import progress_bar
@@ -38,11 +39,29 @@ def load(
     max_context: int | None = None,
     threads: int | None = None,
     revision: str | None = None,
+    **unknown: Never,
 ) -> "Runtime":
-    """Load a model: kronos-mini, kronos-small, kronos-base, demo, a hub id, a folder or an exported bundle.
+    """Load a model, with the tokenizer and the context length that belong to it.
 
-    The tokenizer and the context length that belong to it are found, unless they are given.
+    Args:
+        model: kronos-mini, kronos-small, kronos-base, demo, a hub id, a folder or an exported bundle.
+        tokenizer: a hub id or a folder, for a model that doesn't record its own.
+        backend: auto, cpu, triton or torch; for a bundle, onnx or tensorrt.
+        device: auto, cpu, cuda, or a GPU's number such as cuda:1.
+        precision: float32; int16 or int8 on `cpu`; float16 on `triton`.
+        max_context: the most bars that the model sees at once; by default, the model's own.
+        threads: the number of CPU threads; by default, one for each core.
+        revision: a branch, tag or commit of a model on the hub.
+
+    Returns:
+        The runtime.
+
+    Raises:
+        ModelError: if the model can't be found or read, or the tokenizer does not match it.
+        BackendError: if the backend or the device can't be used.
+        OptionError: if an option is unknown or out of range.
     """
+    reject_unknown(unknown, ())
     options: dict[str, Any] = {
         "tokenizer": tokenizer,
         "backend": backend,
@@ -57,7 +76,7 @@ def load(
 
 
 class Runtime:
-    """Made by `load`. One runtime can be called from many threads."""
+    """A loaded model, made by `load`. One runtime can be called from many threads."""
 
     def __init__(self, engine: Engine, loaded_with: dict[str, Any] | None = None) -> None:
         self.engine = engine
@@ -85,20 +104,20 @@ class Runtime:
         Args:
             bars: a pandas or Polars frame, an Arrow table or a file; `read_bars` has options for unusual ones.
             horizon: bars to forecast; 24, or as many as `future` has.
-            samples: paths for each symbol; 32.
-            lookback: bars of history; by default, what the horizon leaves of the model's context.
-            temperature: 1; 0 is greedy.
-            top_p: 1.
-            top_k: 0, which keeps every token. Any other value overrides `top_p`.
-            preset: the paper's sampling for "price", "volatility" or "synthetic".
-            seed: the same seed and bars give the same paths.
             future: the timestamps to forecast; by default they are inferred from the history.
             calendar: an exchange's code, such as "XNYS", whose holidays the inferred timestamps skip.
             as_of: ignore bars after this date or time.
             calibration: a file saved by `kronos-rt evaluate`, or a Calibration, to correct the quantiles of close.
             clean: drop bad ticks and halts, and adjust for splits or start after them.
-            raw: leave sampled bars as the model gives them, unshifted and perhaps not valid candles.
             progress: show a bar on a terminal once the work has taken a second.
+            **options: `samples`, `lookback`, `seed` and the other `SamplingOptions`.
+
+        Returns:
+            The forecast. A symbol that can't be forecast is listed in its `left_out`.
+
+        Raises:
+            DataError: if the bars can't be read, or no symbol can be forecast.
+            OptionError: if an option is unknown or out of range.
         """
         times = None if future is None else read_future(future)
         settings = resolve_settings(
@@ -129,28 +148,44 @@ class Runtime:
     ) -> "pd.DataFrame":
         """Forecast from many past cutoffs, each time from the bars known then, as `forecast` would have.
 
-        Returns `Forecast.to_frame()`'s columns with `cutoff` and the `actual_*` bars, by symbol, cutoff and step.
-
         Args:
             bars: as for `forecast`, or a list of such.
+            horizon: bars to forecast from each cutoff; 24.
             windows: how many cutoffs; by default, all that the bars hold. The last window ends at the last bar.
             step: bars from one cutoff to the next; the horizon.
-            options: those of `forecast` but `future` and `as_of`, and these:
+            **options: those of `forecast` but `future` and `as_of`, and these:
                 quantiles: of close; 0.1, 0.5 and 0.9.
                 start, end: the earliest cutoff, and the last bar to use.
                 adjusted: the prices have no splits, so every gap in the actual bars is the market's.
                 price_limit: the market's daily limit, a fall past which is a split; inferred, and 0 for none.
                 scheduler: a Dask scheduler's address, or a `distributed.Client`, to run on.
                 resume: a folder that keeps finished shards, so that a run that was killed goes on from them.
+
+        Returns:
+            `Forecast.to_frame()`'s columns with `cutoff` and the `actual_*` bars, by symbol, cutoff and step.
+
+        Raises:
+            DataError: if the bars can't be read, or hold no window.
+            OptionError: if an option is unknown or out of range.
         """
         from kronos_rt.research.walk import walk_forward
 
         return walk_forward(self, bars, horizon=horizon, windows=windows, step=step, **options)
 
     def embed(self, bars: Any, *, lookback: int | None = None, as_of: Any = None, clean: bool = True) -> np.ndarray:
-        """The predictor's last hidden state for each series, in order of first appearance: float32 [series, width].
+        """Compute the predictor's last hidden state for each series.
 
-        A row must stand for each symbol, so one that can't be read is an error here.
+        Args:
+            bars: as for `forecast`.
+            lookback: bars of history; by default, the model's context.
+            as_of: ignore bars after this date or time.
+            clean: as for `forecast`.
+
+        Returns:
+            float32 [series, width], with the symbols in order of first appearance.
+
+        Raises:
+            DataError: if any symbol can't be read, since its row would be missing.
         """
         lookback = max(self.context, MIN_BARS) if lookback is None else lookback
         lookback = whole_number("lookback", lookback, MIN_BARS, self.engine.max_lookback)
@@ -170,9 +205,22 @@ class Runtime:
         clean: bool = True,
         **options: Unpack[SamplingOptions],
     ) -> Stream:
-        """Follow one symbol or many bar by bar, from this history on. The options are those of `forecast`.
+        """Follow one symbol or many bar by bar, from this history on.
 
-        By default the lookback leaves 64 bars of the context free, for the window to grow into.
+        Args:
+            bars: the history, as for `forecast`.
+            horizon: bars to forecast after each new bar.
+            calendar: as for `forecast`.
+            calibration: as for `forecast`.
+            clean: as for `forecast`.
+            **options: the `SamplingOptions`. The default lookback leaves 64 bars of the context free.
+
+        Returns:
+            The stream. A symbol that can't be followed is listed in its `left_out`.
+
+        Raises:
+            DataError: if the bars can't be read, or no symbol can be followed.
+            OptionError: if an option is unknown or out of range.
         """
         horizon = whole_number("horizon", horizon, 1, self.context - MIN_BARS, " (the context, less some history)")
         if options.get("lookback") is None:
@@ -181,13 +229,22 @@ class Runtime:
         return Stream.open(self.engine, bars, settings, bool(clean), calendar, calibration)
 
     def restore(self, path: Source) -> Stream:
-        """Go on with the stream that `Stream.save` wrote."""
+        """Return the stream that `Stream.save` wrote to `path`.
+
+        Raises:
+            DataError: if the file is missing, damaged or from a later release.
+            ModelError: if it was saved with other weights.
+        """
         return Stream.restore(self.engine, path)
 
     def warmup(
         self, *, series: int = 1, lookback: int | None = None, horizon: int | None = None, samples: int | None = None
     ) -> None:
-        """Compile and allocate for forecasts of this size now, so that the first real one is as fast as the rest."""
+        """Compile and allocate for forecasts of this size now, so that the first real one is as fast as the rest.
+
+        `series` is the number of symbols, and the other arguments are those of `forecast`. Raises OptionError if one
+        is out of range.
+        """
         settings = resolve_settings(self.engine, horizon=horizon, samples=samples, lookback=lookback)
         series = whole_number("series", series, 1)
         settings.check_size(series)

@@ -16,7 +16,8 @@ from kronos_rt.cli.output import say
 from kronos_rt.data.clock import format_instant
 from kronos_rt.data.series import COLUMNS
 from kronos_rt.errors import DataError, KronosError, OptionError
-from kronos_rt.forecast.result import Forecast, LeftOut
+from kronos_rt.forecast.inputs import LeftOut
+from kronos_rt.forecast.result import Forecast
 from kronos_rt.stream.stream import Stream
 
 MAX_LINE = 16 << 20  # In bytes.

@@ -9,23 +9,23 @@ import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from kronos_rt.data.clock import DAY, HOUR, MINUTE, SECOND
 from kronos_rt.data.series import CLOSE
+from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import DataError, OptionError
+from kronos_rt.forecast.result import Correction, Forecast
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.io.files import atomic, user_path
-
-if TYPE_CHECKING:
-    from kronos_rt.engine.core import Engine
-    from kronos_rt.forecast.result import Correction, Forecast
+from kronos_rt.io.versioned import StoredFormat
 
 FORMAT = "kronos-rt calibration"
-FORMAT_VERSION = 1  # the stored widths hold only for `_spread` as it is, so a change there is a new version
+# The stored widths hold only for `_spread` as it is, so a change there is a new version.
+_STORED = StoredFormat(1, OptionError)
 MIN_WINDOWS = 20
 _COVERAGES = np.r_[0:990:5, 990:1000]  # in thousandths: the bands whose widths are stored
 _DECAY = 0.94  # RiskMetrics' weight on the variance of the bar before
@@ -39,7 +39,7 @@ def ewma_volatility(steps: np.ndarray) -> float:
     return float(np.sqrt(weights @ np.square(steps[::-1][: len(weights)]) / weights.sum()))
 
 
-def _spread(forecast: "Forecast") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _spread(forecast: Forecast) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The median and the spread [series, horizon], and which series [series] have them in logarithms.
 
     The spread is the mean of the paths' own and of recent volatility's. The second keeps it above zero where the
@@ -48,8 +48,8 @@ def _spread(forecast: "Forecast") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     closes = np.sort(forecast.paths[..., CLOSE], axis=1)
     series, samples, horizon = closes.shape
     logged, recent = np.empty(series, bool), np.empty((series, 1))
-    for i, origin in enumerate(forecast.inputs):
-        history = origin.history.values[:, CLOSE]
+    for i, one in enumerate(forecast.inputs):
+        history = one.history.values[:, CLOSE]
         logged[i] = history.min() > 0 and closes[i, 0].min() > 0
         if logged[i]:
             history, closes[i] = np.log(history), np.log(closes[i])
@@ -59,7 +59,7 @@ def _spread(forecast: "Forecast") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return median, (own + recent * np.sqrt(np.arange(1, horizon + 1))) / 2, logged
 
 
-def misses(forecast: "Forecast", actual: np.ndarray) -> np.ndarray:
+def misses(forecast: Forecast, actual: np.ndarray) -> np.ndarray:
     """How many spreads each actual close [series, horizon] lies from the median; NaN where either is lacking."""
     median, spread, logged = _spread(forecast)
     actual = actual.copy()
@@ -74,18 +74,20 @@ def conformal_widths(scores: np.ndarray, thousandths: np.ndarray) -> np.ndarray:
 
 
 def describe_size(size: int) -> str:
-    unit, name = next(
-        pair for pair in ((DAY, "d"), (HOUR, "h"), (MINUTE, "m"), (SECOND, "s"), (0, "s")) if size >= pair[0]
-    )
-    return f"{size / (unit or SECOND):g}{name}"
+    """Return a bar size in nanoseconds as text, such as "5m"."""
+    for unit, name in ((DAY, "d"), (HOUR, "h"), (MINUTE, "m")):
+        if size >= unit:
+            return f"{size / unit:g}{name}"
+    return f"{size / SECOND:g}s"
 
 
 def same_size(one: int, other: int) -> bool:
+    """Return whether two bar sizes are the same, allowing for months of different lengths."""
     return max(one, other) <= _SAME_SIZE * min(one, other)
 
 
 def _conditions(settings: Settings) -> dict[str, Any]:
-    """The settings that shape the paths. Those that have no effect, such as top_p beside top_k, are levelled."""
+    """Return the settings that shape the paths. One with no effect, such as top_p beside top_k, is at its default."""
     sampling = settings.sampling
     if sampling.temperature == 0 or sampling.top_k:
         sampling = Sampling(sampling.temperature, sampling.top_k if sampling.temperature else 0)
@@ -107,8 +109,19 @@ class Calibration:
     widths: np.ndarray = field(repr=False)  # [horizon, n]: half of each band, in spreads
 
     @classmethod
-    def fit(cls, scores: np.ndarray, engine: "Engine", settings: Settings, bar_size: int, until: int) -> "Calibration":
-        """From the `misses` [windows, horizon] of forecasts that the model was not trained on."""
+    def fit(cls, scores: np.ndarray, engine: Engine, settings: Settings, bar_size: int, until: int) -> "Calibration":
+        """Make a calibration from forecasts of dates that the model was not trained on.
+
+        Args:
+            scores: the forecasts' `misses`, [windows, horizon].
+            engine: the engine that made the forecasts.
+            settings: their settings.
+            bar_size: their bar size in nanoseconds.
+            until: the instant of the last outcome.
+
+        Raises:
+            DataError: if there are too few forecasts.
+        """
         scores = scores[np.isfinite(scores).all(1)]
         count = len(scores)
         if count < MIN_WINDOWS:
@@ -119,6 +132,7 @@ class Calibration:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Calibration":
+        """Read the calibration at `path`. Raises OptionError if it is unreadable, damaged or too new."""
         try:
             return cls.from_json(user_path(path).read_bytes(), os.fspath(path))
         except OSError as error:
@@ -126,13 +140,11 @@ class Calibration:
 
     @classmethod
     def from_json(cls, text: str | bytes, name: str) -> "Calibration":
+        """Parse what `to_json` wrote. Raises OptionError, which calls it `name`, if it is damaged or too new."""
         try:
             stored = json.loads(text)
-            if stored["format"] == FORMAT and stored["version"] > FORMAT_VERSION:
-                raise OptionError(
-                    f"{name} has format version {stored['version']}; this release reads {FORMAT_VERSION}: "
-                    "upgrade kronos-rt"
-                )
+            if stored["format"] == FORMAT:
+                _STORED.check(stored, name)
             arrays: dict[str, Any] = {
                 "coverages": np.array(stored["coverages"], int),
                 "widths": np.array(stored["widths"], float),
@@ -159,15 +171,17 @@ class Calibration:
         )
 
     def to_json(self) -> str:
-        stored = {"format": FORMAT, "version": FORMAT_VERSION, **vars(self)}
+        """Return the text of the stored format."""
+        stored = {"format": FORMAT, **_STORED.stamp(vars(self))}
         return json.dumps(stored, default=np.ndarray.tolist) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the calibration to `path` atomically."""
         with atomic(path) as staged:
             staged.write_text(self.to_json(), encoding="utf-8")
 
-    def check(self, engine: "Engine", settings: Settings, bar_sizes: Iterable[int]) -> None:
-        """Refuse forecasts that miss in other ways than those that were measured."""
+    def check(self, engine: Engine, settings: Settings, bar_sizes: Iterable[int]) -> None:
+        """Raise OptionError unless the model, the settings and the bar sizes are those that were calibrated."""
         if self.fingerprint != engine.model.fingerprint:
             raise OptionError(f"the calibration was made for another model: {self.model}, not these weights")
         for size in bar_sizes:
@@ -184,8 +198,11 @@ class Calibration:
         if not 1 / _SAME_LOOKBACK <= settings.lookback / self.lookback <= _SAME_LOOKBACK:
             raise OptionError(f"the calibration was made for `lookback` {self.lookback}, not {settings.lookback}")
 
-    def correct(self, forecast: "Forecast", levels: np.ndarray, _: np.ndarray) -> np.ndarray:
-        """Quantiles of close [series, horizon, levels]. A band between two stored ones takes the wider."""
+    def correct(self, forecast: Forecast, levels: np.ndarray, _: np.ndarray) -> np.ndarray:
+        """Return a forecast's calibrated quantiles of close at `levels`, [series, horizon, levels].
+
+        A band between two stored ones takes the wider. Raises OptionError for a level beyond the widest.
+        """
         bands = self.coverages.searchsorted(1000 * np.abs(2 * levels - 1) - 1e-6)
         if (bands == len(self.coverages)).any():
             tail = (1000 - self.coverages[-1]) / 2000
@@ -199,16 +216,17 @@ class Calibration:
         return values
 
 
-def open_calibration(source: "str | os.PathLike[str] | Calibration") -> Calibration:
+def open_calibration(source: str | os.PathLike[str] | Calibration) -> Calibration:
+    """Return the calibration that `source` is or names. Raises OptionError if it is neither."""
     if not isinstance(source, str | os.PathLike | Calibration):
         raise OptionError(f"calibration must be a file or a Calibration, not {type(source).__name__}")
     return source if isinstance(source, Calibration) else Calibration.load(source)
 
 
 def checked_correction(
-    source: "str | os.PathLike[str] | Calibration | None", engine: "Engine", settings: Settings, *bar_sizes: int
-) -> "Correction | None":
-    """The `Forecast.correction` of a calibration that suits these forecasts. Any other is refused."""
+    source: str | os.PathLike[str] | Calibration | None, engine: Engine, settings: Settings, *bar_sizes: int
+) -> Correction | None:
+    """Return the `Forecast.correction` of `source`, if given. Raises OptionError as `Calibration.check` does."""
     if source is None:
         return None
     calibration = open_calibration(source)

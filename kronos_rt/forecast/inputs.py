@@ -1,29 +1,16 @@
-"""From a series to where its forecast starts, and from there to finished paths. NumPy only."""
+"""What a forecast of one series starts from: its clean history, its statistics and the instants to forecast."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from kronos_rt.data.cleaning import recent_history
 from kronos_rt.data.clock import calendar_fields, format_instant
-from kronos_rt.data.scaling import Statistics, clipped, denormalise, finish_paths, normalise, statistics
+from kronos_rt.data.messages import plural
+from kronos_rt.data.scaling import Statistics, clipped, normalise, statistics
 from kronos_rt.data.series import CLOSE, LARGEST, MIN_BARS, History, Series
-from kronos_rt.engine.job import Rollout, Sampling, Window, draw_uniforms
+from kronos_rt.engine.job import Window
 from kronos_rt.errors import DataError
-from kronos_rt.forecast.settings import Settings
-
-
-class Forecaster(Protocol):
-    """An engine, or a stream's caches."""
-
-    def forecast(
-        self,
-        windows: Sequence[Window],
-        uniforms: np.ndarray,
-        sampling: Sampling,
-        progress: Callable[[int], object] | None,
-    ) -> Rollout: ...
 
 
 class ForecastInput(NamedTuple):
@@ -39,6 +26,7 @@ class ForecastInput(NamedTuple):
 
     @property
     def last_close(self) -> float:
+        """The close of the history's last bar."""
         return float(self.history.values[-1, CLOSE])
 
     @property
@@ -47,55 +35,56 @@ class ForecastInput(NamedTuple):
         return bool(clipped(self.history.values[-1:], self.stats)[0, CLOSE])
 
     def window(self) -> Window:
+        """Return the normalised bars and the calendar fields that the engine reads."""
         stamps = calendar_fields(np.concatenate([self.history.instants, self.future]), self.zone)
         return Window(normalise(self.history.values, self.stats), stamps)
 
 
+class LeftOut(NamedTuple):
+    """A symbol that could not be forecast, and why."""
+
+    symbol: str | None
+    reason: str
+    last_instant: int | None = None
+
+    def __str__(self) -> str:
+        return self.reason if self.symbol is None else f"{self.symbol}: {self.reason}"
+
+
 def usable_history(series: Series, lookback: int, clean: bool = True) -> History:
-    """The clean bars that a forecast from the series' end uses. Too few are an error that says why."""
+    """Return the bars that a forecast from the end of a series uses.
+
+    Args:
+        series: the bars as they were given.
+        lookback: the most bars to return.
+        clean: whether to apply the cleaning rules.
+
+    Raises:
+        DataError: if too few bars are left, with the reason, or if a number is too large to compute with.
+    """
     history = recent_history(series, lookback, clean)
-    count, changes = len(history.instants), history.changes
-    if count >= MIN_BARS:
-        if np.abs(history.values).max() > LARGEST:
-            row = np.abs(history.values).max(1).argmax()
-            raise DataError(
-                f"the bar at {format_instant(history.instants[row], series.zone)} holds a number above 1e100"
-            )
-        return history
-    have = f"only {count} bar{'s' * (count != 1)}"
+    if len(history.instants) < MIN_BARS:
+        raise DataError(_why_too_short(history, series.zone))
+    sizes = np.abs(history.values)
+    if sizes.max() > LARGEST:
+        when = format_instant(history.instants[sizes.max(1).argmax()], series.zone)
+        raise DataError(f"the bar at {when} holds a number above 1e100")
+    return history
+
+
+def _why_too_short(history: History, zone: str | None) -> str:
+    found, changes = f"only {plural(len(history.instants), 'bar')}", history.changes
     if changes.jump:
-        when = format_instant(history.instants[0], series.zone)
-        raise DataError(
-            f"{have} since the opening jump of {changes.jump:+.0%} at {when}, and {MIN_BARS} are needed: "
+        when = format_instant(history.instants[0], zone)
+        return (
+            f"{found} since the opening jump of {changes.jump:+.0%} at {when}, and {MIN_BARS} are needed: "
             "if it is a split, give adjusted prices; if not, turn `clean` off"
         )
-    dropped = changes.bad_bars + changes.halted_bars
-    raise DataError(f"{have}{f' once {dropped} bad or halted are dropped' * bool(dropped)}, and {MIN_BARS} are needed")
+    if dropped := changes.bad_bars + changes.halted_bars:
+        found += f" once {dropped} bad or halted are dropped"
+    return f"{found}, and {MIN_BARS} are needed"
 
 
 def make_input(series: Series, history: History, future: np.ndarray) -> ForecastInput:
+    """Return the input that forecasts the instants `future` from a history, normalised by its own statistics."""
     return ForecastInput(series.symbol, series.zone, history, statistics(history.values), future)
-
-
-def sample_paths(
-    engine: Forecaster,
-    inputs: Sequence[ForecastInput],
-    settings: Settings,
-    progress: Callable[[int], object] | None = None,
-    names: Sequence[str | int] | None = None,
-) -> np.ndarray:
-    """Sampled futures in the series' own units: float64 [series, samples, horizon, 6].
-
-    `names` key the random numbers. By default they are the symbols, or the positions of series that have none.
-    """
-    if names is None:
-        names = [i if origin.symbol is None else origin.symbol for i, origin in enumerate(inputs)]
-    uniforms = np.empty((len(inputs), settings.samples, settings.horizon, 2), np.float32)
-    for numbers, origin, name in zip(uniforms, inputs, names, strict=True):
-        numbers[:] = draw_uniforms(settings.seed, name, origin.history.instants[-1], settings.samples, settings.horizon)
-    rollout = engine.forecast([origin.window() for origin in inputs], uniforms, settings.sampling, progress)
-    stats = Statistics(*map(np.array, zip(*(origin.stats for origin in inputs), strict=True)))
-    if settings.raw:
-        return denormalise(rollout.bars, stats)
-    last_close = np.array([origin.last_close for origin in inputs])
-    return finish_paths(rollout.bars, stats, last_close, np.array([bars[-1, CLOSE] for bars in rollout.history]))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,18 +17,25 @@ from kronos_rt.data.clock import DAY, MINUTE, bar_size, to_wall
 from kronos_rt.data.messages import plural
 from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN, VOLUME
 from kronos_rt.errors import OptionError
+from kronos_rt.forecast.inputs import ForecastInput
 from kronos_rt.io.files import atomic
-
-if TYPE_CHECKING:
-    from kronos_rt.forecast.result import Forecast
 
 PICTURES = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 MAX_PANELS = 12
 _UP, _DOWN, _FORECAST, _MUTED = "#1b9e77", "#d95f02", "#2b5fb4", "#666666"
 
 
+class ForecastPanel(NamedTuple):
+    """What the picture shows of one series."""
+
+    series: ForecastInput
+    paths: np.ndarray  # [samples, horizon, 6]
+    bands: np.ndarray  # [horizon, 5]: the 10, 25, 50, 75 and 90% quantiles of close
+    outlook: str | None  # the figures beside the title; None if the forecast is unreliable
+
+
 class Picture(Figure):
-    """A figure that a notebook can show, though pyplot, with its global state, is never loaded."""
+    """A figure that a notebook can show without pyplot, which has global state."""
 
     def _repr_png_(self) -> bytes:
         from io import BytesIO
@@ -38,62 +45,56 @@ class Picture(Figure):
 
 
 def check_picture(path: str | os.PathLike[str]) -> None:
+    """Raise OptionError unless the path ends in the extension of a picture format."""
     if Path(path).suffix.lower().removeprefix(".") not in PICTURES:
         raise OptionError(f"can't draw to {os.fspath(path)}: its name must end in .{', .'.join(PICTURES)}")
 
 
 def save_picture(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Save a figure atomically, in the format of the path's extension. Raises OptionError for any other."""
     check_picture(path)
     with atomic(path) as staged:
         figure.savefig(staged)
 
 
 def plot_forecast(
-    forecast: "Forecast",
-    path: str | os.PathLike[str] | None,
-    symbol: str | Sequence[str] | None,
-    history: int | None,
-    paths: int,
+    panels: Sequence[ForecastPanel], caption: str, path: str | os.PathLike[str] | None, history: int | None, paths: int
 ) -> Figure:
-    chosen = _choose(forecast.symbols, symbol)
-    history = max(3 * forecast.settings.horizon, 60) if history is None else whole_number("history", history, 1)
+    """Draw `panels` one above another with a `caption`, and return the figure. `Forecast.plot` gives the options."""
+    horizon = len(panels[0].bands)
+    history = max(3 * horizon, 60) if history is None else whole_number("history", history, 1)
     paths = whole_number("paths", paths, 0)
-    figure = Picture(figsize=(11, 5.6 if len(chosen) == 1 else 4 * len(chosen)), dpi=130, layout="constrained")
+    figure = Picture(figsize=(11, 5.6 if len(panels) == 1 else 4 * len(panels)), dpi=130, layout="constrained")
     FigureCanvasAgg(figure)
-    grid = figure.add_gridspec(2 * len(chosen), height_ratios=[4, 1] * len(chosen))
-    bands = forecast.quantiles([0.1, 0.25, 0.5, 0.75, 0.9])
-    for row, series in enumerate(chosen):
-        origin = forecast.inputs[series]
-        bars = origin.history.values[-history:]
+    grid = figure.add_gridspec(2 * len(panels), height_ratios=[4, 1] * len(panels))
+    for row, panel in enumerate(panels):
+        past, future = panel.series.history, panel.series.future
+        bars = past.values[-history:]
         has_volume = bool(bars[:, VOLUME].any())
         prices = figure.add_subplot(grid[2 * row : 2 * row + (1 if has_volume else 2)])
-        axes = [prices, figure.add_subplot(grid[2 * row + 1], sharex=prices)] if has_volume else [prices]
+        stacked = [prices, figure.add_subplot(grid[2 * row + 1], sharex=prices)] if has_volume else [prices]
         _draw_candles(prices, bars)
-        _draw_future(prices, origin.last_close, bands[series], forecast.paths[series, :paths, :, CLOSE])
+        _draw_future(prices, panel.series.last_close, panel.bands, panel.paths[:paths, :, CLOSE])
         if has_volume:
-            _draw_volume(axes[1], bars, forecast.mean[series, :, VOLUME])
+            _draw_volume(stacked[1], bars, panel.paths[..., VOLUME].mean(0))
             prices.tick_params(labelbottom=False)
-        _label_times(
-            axes[-1], np.concatenate([origin.history.instants[-history:], origin.future]), len(bars), origin.zone
-        )
-        _label_panel(prices, forecast, series)
-        for panel in axes:
-            panel.axvline(0.5, color=_MUTED, linewidth=0.7, linestyle=":")
-            panel.grid(color="#e8e8e8", linewidth=0.6)
-            panel.set_axisbelow(True)
-            panel.spines[["top", "right"]].set_visible(False)
-            panel.tick_params(labelsize=9)
+        _label_times(stacked[-1], np.concatenate([past.instants[-history:], future]), len(bars), panel.series.zone)
+        _label_panel(prices, panel)
+        for axes in stacked:
+            axes.axvline(0.5, color=_MUTED, linewidth=0.7, linestyle=":")
+            axes.grid(color="#e8e8e8", linewidth=0.6)
+            axes.set_axisbelow(True)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.tick_params(labelsize=9)
     figure.axes[0].legend(loc="best", ncols=2, fontsize=9, frameon=False)
-    caption = f"{forecast.label.title}, {plural(forecast.paths.shape[1], 'path')}"
-    if symbol is None and len(chosen) < len(forecast.inputs):
-        caption += f"; the first {len(chosen)} of {len(forecast.inputs)} symbols"
-    figure.supxlabel(f"Model: {caption}", x=0.995, ha="right", fontsize=9, color=_MUTED, parse_math=False)
+    figure.supxlabel(caption, x=0.995, ha="right", fontsize=9, color=_MUTED, parse_math=False)
     if path is not None:
         save_picture(figure, path)
     return figure
 
 
-def _choose(symbols: list[str | None], wanted: str | Sequence[str] | None) -> list[int]:
+def choose_series(symbols: list[str | None], wanted: str | Sequence[str] | None) -> list[int]:
+    """Return the positions of the `wanted` symbols, or the first four. Raises OptionError if one is absent."""
     if wanted is None:
         return list(range(min(len(symbols), 4)))
     names = [wanted] if isinstance(wanted, str) else list(wanted)
@@ -154,13 +155,11 @@ def _label_times(axes: Axes, instants: np.ndarray, past: int, zone: str | None) 
         axes.set_xlabel(zone, fontsize=9, color=_MUTED, parse_math=False)
 
 
-def _label_panel(axes: Axes, forecast: "Forecast", series: int) -> None:
-    symbol, horizon = forecast.symbols[series], plural(forecast.settings.horizon, "bar")
+def _label_panel(axes: Axes, panel: ForecastPanel) -> None:
+    symbol, horizon = panel.series.symbol, plural(len(panel.bands), "bar")
     title = f"{symbol[:40]}: the next {horizon}" if symbol else f"The next {horizon}"
     axes.set_title(title, loc="left", fontsize=12, fontweight="bold", parse_math=False)
-    if forecast.reliable[series]:
-        gain = forecast.expected_return[series, -1]
-        outlook = f"chance of a rise {forecast.prob_up[series, -1]:.0%}"
-        axes.set_title(outlook + f", expected return {gain:+.2%}" * bool(np.isfinite(gain)), loc="right", fontsize=10)
-    else:
+    if panel.outlook is None:
         axes.set_title("Unreliable: the model can't see this history properly", loc="right", fontsize=10, color=_DOWN)
+    else:
+        axes.set_title(panel.outlook, loc="right", fontsize=10)

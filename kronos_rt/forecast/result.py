@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kronos_rt.data.clock import format_instant, to_wall
+from kronos_rt.data.clock import to_wall
 from kronos_rt.data.messages import plural
 from kronos_rt.data.scaling import clipped
-from kronos_rt.data.series import CLOSE, COLUMNS, Changes
+from kronos_rt.data.series import CLOSE, COLUMNS
 from kronos_rt.errors import OptionError
-from kronos_rt.forecast.inputs import ForecastInput
+from kronos_rt.forecast.health import describe_cleaning, health_frame, status_of, warning_of
+from kronos_rt.forecast.inputs import ForecastInput, LeftOut
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.model.label import ModelLabel
 
@@ -22,25 +23,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 QUANTILES = (0.1, 0.5, 0.9)
-_MOST_REPAIRS = 0.2  # with more of its candles broken, a history's columns don't belong together
+_NOTES_IN_REPR = 10
 
 # Takes a forecast, levels [n] and its quantiles of close at those levels [series, horizon, n], and returns better ones.
 Correction = Callable[["Forecast", np.ndarray, np.ndarray], np.ndarray]
 
 
-class LeftOut(NamedTuple):
-    """A symbol that could not be forecast."""
-
-    symbol: str | None
-    reason: str
-    last_instant: int | None = None
-
-    def __str__(self) -> str:
-        return self.reason if self.symbol is None else f"{self.symbol}: {self.reason}"
-
-
 def quantile_levels(levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
-    """Quantiles as they are asked for, checked."""
+    """Return one quantile level or several as an array. Raises OptionError if one is not from 0 to 1."""
     try:
         checked = np.array(levels, np.float64, ndmin=1)
     except (TypeError, ValueError):
@@ -52,7 +42,10 @@ def quantile_levels(levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
 
 @dataclass(eq=False, repr=False)
 class Forecast:
-    """The first dimension of every array is the series, in the order of `symbols`."""
+    """The sampled paths of one series or many, and the figures that follow from them.
+
+    The first dimension of every array is the series, in the order of `symbols`.
+    """
 
     paths: np.ndarray  # float64 [series, samples, horizon, 6]: open, high, low, close, volume, amount
     inputs: Sequence[ForecastInput]
@@ -66,7 +59,9 @@ class Forecast:
         series, samples, horizon, _ = self.paths.shape
         head = f"Forecast by {self.model}: {series} series, {samples} paths, {horizon} bars"
         notes = self.notes
-        return "\n  ".join([head, *notes[:10], *[f"and {len(notes) - 10} more in `notes`"] * (len(notes) > 10)])
+        if len(notes) > _NOTES_IN_REPR:
+            notes[_NOTES_IN_REPR:] = [f"and {len(notes) - _NOTES_IN_REPR} more in `notes`"]
+        return "\n  ".join([head, *notes])
 
     @property
     def model(self) -> str:
@@ -75,41 +70,53 @@ class Forecast:
 
     @property
     def symbols(self) -> list[str | None]:
-        return [origin.symbol for origin in self.inputs]
+        """The symbol of each series; None for bars that have no symbol column."""
+        return [one.symbol for one in self.inputs]
 
     @property
     def instants(self) -> np.ndarray:
         """int64 [series, horizon]: nanoseconds since 1970, in UTC if the bars have a zone and else on their clock."""
-        return np.array([origin.future for origin in self.inputs])
+        return np.array([one.future for one in self.inputs])
 
     @property
     def timestamps(self) -> np.ndarray:
         """datetime64 [series, horizon]: the same on the bars' wall clock."""
-        return np.array([to_wall(origin.future, origin.zone) for origin in self.inputs]).view("M8[ns]")
+        return np.array([to_wall(one.future, one.zone) for one in self.inputs]).view("M8[ns]")
 
     @cached_property
     def last_close(self) -> np.ndarray:
-        """[series]"""
-        return np.array([origin.last_close for origin in self.inputs])
+        """[series]: the close that each forecast starts from."""
+        return np.array([one.last_close for one in self.inputs])
 
     @cached_property
     def mean(self) -> np.ndarray:
         """[series, horizon, 6]: the mean bar."""
         first = self.paths[:, :1]
-        # About the first path, so that a flat series stays exactly flat; rounding must not break a candle either.
+        # Averaging the differences from the first path keeps a flat series exactly flat.
         mean = np.array([path[0] + (paths - path).mean(0) for paths, path in zip(self.paths, first, strict=True)])
-        if not self.settings.raw:
+        if not self.settings.raw:  # rounding must not break a candle
             mean[..., 1], mean[..., 2] = mean[..., :4].max(-1), mean[..., :4].min(-1)
             mean[..., 4:] = np.maximum(mean[..., 4:], 0)
         return mean
 
     def quantiles(self, levels: float | Sequence[float] | np.ndarray = QUANTILES, column: str = "close") -> np.ndarray:
-        """[series, horizon, levels]. By Weibull's rule, under which a band covers what it claims with few paths."""
+        """Return quantiles of the paths by Weibull's rule, under which a band from few paths covers what it claims.
+
+        Args:
+            levels: one level from 0 to 1, or several.
+            column: open, high, low, close, volume or amount.
+
+        Returns:
+            float64 [series, horizon, levels].
+
+        Raises:
+            OptionError: if a level is out of range, or the column is unknown.
+        """
         if column not in COLUMNS:
             raise OptionError(f"column must be one of {', '.join(COLUMNS)}, not {column!r}")
         levels = quantile_levels(levels)
         ordered = np.sort(self.paths[..., COLUMNS.index(column)].swapaxes(1, 2))
-        # As np.quantile(method="weibull"), which alone would take as long as a stream's whole update.
+        # This equals np.quantile(method="weibull"), which would take as long as a stream's whole update.
         last = ordered.shape[-1] - 1
         ranks = np.minimum(np.maximum(levels * (last + 2) - 1, 0), last)
         below = ranks.astype(np.intp)
@@ -146,7 +153,7 @@ class Forecast:
 
     @cached_property
     def _warnings(self) -> list[str]:
-        return [_warning(origin) for origin in self.inputs]
+        return [warning_of(one) for one in self.inputs]
 
     @property
     def reliable(self) -> np.ndarray:
@@ -156,12 +163,12 @@ class Forecast:
     @property
     def clipped(self) -> np.ndarray:
         """bool [series]: whether a price of the last bar is beyond what the model can see."""
-        return np.array([clipped(origin.history.values[-1:], origin.stats)[0, :4].any() for origin in self.inputs])
+        return np.array([clipped(one.history.values[-1:], one.stats)[0, :4].any() for one in self.inputs])
 
     @property
     def stats_age(self) -> np.ndarray:
         """int [series]: bars since the normalisation's statistics were taken; above 0 only in a stream."""
-        return np.array([origin.stats_age for origin in self.inputs])
+        return np.array([one.stats_age for one in self.inputs])
 
     @property
     def notes(self) -> list[str]:
@@ -170,38 +177,19 @@ class Forecast:
         if self.dropped_rows:
             notes.append(f"dropped {plural(self.dropped_rows, 'row')} without prices")
         notes += [f"left out {symbol}" for symbol in self.left_out]
-        names = ["" if symbol is None else f"{symbol}: " for symbol in self.symbols]
-        notes += [
-            f"{name}unreliable: {warning}" for name, warning in zip(names, self._warnings, strict=True) if warning
-        ]
-        return notes + [name + done for name, done in zip(names, map(_cleaning, self.inputs), strict=True) if done]
+        prefixes = ["" if symbol is None else f"{symbol}: " for symbol in self.symbols]
+        for prefix, warning in zip(prefixes, self._warnings, strict=True):
+            if warning:
+                notes.append(f"{prefix}unreliable: {warning}")
+        for prefix, one in zip(prefixes, self.inputs, strict=True):
+            if cleaning := describe_cleaning(one):
+                notes.append(prefix + cleaning)
+        return notes
 
     @cached_property
     def health(self) -> "pd.DataFrame":
         """A row for each symbol, those left out too: its status, and what was cleaned or clipped."""
-        import pandas as pd
-
-        from kronos_rt.io.readers.table import timestamps
-
-        rows = [
-            {
-                "status": "unreliable" if warning else "ok",
-                "bars": len(origin.history.instants),
-                **origin.history.changes._asdict(),
-                "clipped_bars": int(clipped(origin.history.values, origin.stats)[:, :4].any(1).sum()),
-                "stats_age": origin.stats_age,
-                "reason": "; ".join(filter(None, [warning, _cleaning(origin)])),
-            }
-            for origin, warning in zip(self.inputs, self._warnings, strict=True)
-        ]
-        nothing = {"status": "left out", "bars": 0, **Changes()._asdict(), "clipped_bars": 0, "stats_age": 0}
-        frame = pd.DataFrame(rows + [nothing | {"reason": symbol.reason} for symbol in self.left_out])
-        never = np.iinfo(np.int64).min
-        last = [origin.history.instants[-1] for origin in self.inputs]
-        last += [never if symbol.last_instant is None else symbol.last_instant for symbol in self.left_out]
-        frame.insert(0, "symbol", self.symbols + [symbol.symbol for symbol in self.left_out])
-        frame.insert(3, "last_timestamp", timestamps(np.array(last, np.int64), self.inputs[0].zone))
-        return frame.assign(**self.label.fields)
+        return health_frame(self.inputs, self.left_out).assign(**self.label.fields)
 
     def to_frame(self, quantiles: float | Sequence[float] = QUANTILES) -> "pd.DataFrame":
         """A row for each symbol and timestamp: the mean bar, quantiles of close, and the odds and size of a rise."""
@@ -236,15 +224,41 @@ class Forecast:
         history: int | None = None,
         paths: int = 8,
     ) -> "Figure":
-        """Draw the last `history` bars, the bands and some paths, and save the picture if a path is given.
+        """Draw the last bars of history, the bands and some paths.
 
-        `symbol` chooses one or several; by default, the first four are drawn.
+        Args:
+            path: a .png, .svg or .pdf file to save the picture in.
+            symbol: the symbol or symbols to draw; by default, the first four.
+            history: the number of past bars to draw.
+            paths: the number of sampled paths to draw.
+
+        Returns:
+            A matplotlib figure.
+
+        Raises:
+            OptionError: if a symbol is not in the forecast, or the file can't be written.
         """
-        from kronos_rt.forecast.plot import plot_forecast
+        from kronos_rt.forecast.plot import ForecastPanel, choose_series, plot_forecast
 
-        return plot_forecast(self, path, symbol, history, paths)
+        chosen = choose_series(self.symbols, symbol)
+        bands = self.quantiles([0.1, 0.25, 0.5, 0.75, 0.9])
+        panels = [ForecastPanel(self.inputs[i], self.paths[i], bands[i], self._outlook(i)) for i in chosen]
+        caption = f"Model: {self.label.title}, {plural(self.paths.shape[1], 'path')}"
+        if symbol is None and len(chosen) < len(self.inputs):
+            caption += f"; the first {len(chosen)} of {len(self.inputs)} symbols"
+        return plot_forecast(panels, caption, path, history, paths)
+
+    def _outlook(self, series: int) -> str | None:
+        """Return a series' figures at the end of the horizon in words, or None if they are unreliable."""
+        if not self.reliable[series]:
+            return None
+        outlook = f"chance of a rise {self.prob_up[series, -1]:.0%}"
+        if np.isfinite(gain := self.expected_return[series, -1]):
+            outlook += f", expected return {gain:+.2%}"
+        return outlook
 
     def close_quantiles(self, quantiles: float | Sequence[float]) -> dict[str, np.ndarray]:
+        """Return the quantiles of close [series, horizon] under their column names, such as `close_q10`."""
         names = [f"close_q{100 * level:.10g}" for level in quantile_levels(quantiles)]
         return dict(zip(names, np.moveaxis(self.quantiles(quantiles), -1, 0), strict=True))
 
@@ -257,37 +271,6 @@ class Forecast:
         data: dict[str, Any] = {} if self.inputs[0].symbol is None else {"symbol": labels(self.symbols, series)}
         data["timestamp"] = timestamps(instants.ravel(), self.inputs[0].zone)
         data |= {name: values.flatten() for name, values in columns.items()}
-        data["status"] = labels(["unreliable" if warning else "ok" for warning in self._warnings], series)
+        data["status"] = labels([status_of(warning) for warning in self._warnings], series)
         data |= {name: labels([text] * len(instants), series) for name, text in self.label.fields.items()}
         return pd.DataFrame(data, copy=False)
-
-
-def _warning(origin: ForecastInput) -> str:
-    """Why the forecast can't be trusted, if it can't."""
-    if origin.warning:
-        return origin.warning
-    if origin.is_clipped:
-        return "the last close is more than 5 deviations from the history's mean, beyond what the model can see"
-    if origin.history.changes.repaired_bars > _MOST_REPAIRS * len(origin.history.instants):
-        return "many bars open or close outside their high and low, so the columns may be on different bases"
-    return ""
-
-
-def _cleaning(origin: ForecastInput) -> str:
-    """What was done to the history, in words."""
-    changes = origin.history.changes
-    done = [
-        phrase.format(plural(count, noun))
-        for count, phrase, noun in (
-            (changes.bad_bars, "dropped {} (zero prices or isolated ticks)", "bad bar"),
-            (changes.halted_bars, "dropped {} (flat, with no volume)", "halted bar"),
-            (changes.repaired_bars, "repaired the high or low of {}", "bar"),
-            (changes.filled_volumes, "filled {} with the median", "missing volume"),
-            (changes.adjustments, "adjusted earlier prices for {} (splits or dividends)", "corporate action"),
-        )
-        if count
-    ]
-    if changes.jump:
-        start = format_instant(origin.history.instants[0], origin.zone)
-        done.append(f"the history starts at {start}, after an opening jump of {changes.jump:+.0%}")
-    return "; ".join(done)

@@ -10,8 +10,7 @@ from kronos_rt.data.clock import DAY, bar_size, format_instant, from_wall, to_in
 from kronos_rt.data.schedule import Schedule, infer_schedule, timetable_instants
 from kronos_rt.data.series import History, Series
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast.inputs import ForecastInput, make_input, usable_history
-from kronos_rt.forecast.result import LeftOut
+from kronos_rt.forecast.inputs import ForecastInput, LeftOut, make_input, usable_history
 from kronos_rt.io.readers.sheet import ReadOptions, to_column
 from kronos_rt.io.readers.table import Table
 from kronos_rt.io.readers.times import TimeReader, Times
@@ -20,12 +19,14 @@ _LONGEST_CLOSURE = 14 * DAY
 
 
 class Selection(NamedTuple):
+    """The symbols that have a usable history, and those that have none."""
+
     usable: list[tuple[Series, History]]
     left_out: list[LeftOut]
 
 
 def read_future(future: Any, options: ReadOptions | None = None) -> Times:
-    """The timestamps that a caller wants forecast."""
+    """Parse the `future` option with reading `options`. Raises OptionError unless it is increasing timestamps."""
     if isinstance(future, Times):
         return future
     if isinstance(future, str | bytes) or not hasattr(future, "__len__") or np.ndim(future) != 1 or not len(future):
@@ -38,7 +39,7 @@ def read_future(future: Any, options: ReadOptions | None = None) -> Times:
 
 
 def cutoff_instant(as_of: Any, zone: str | None) -> int:
-    """The last instant that `as_of` takes in. A bare date takes in its whole day."""
+    """Return the last instant that `as_of` includes: for a bare date, its end. Raises OptionError if it is no time."""
     try:
         if isinstance(as_of, str) and len(as_of) <= 10:
             as_of = date.fromisoformat(as_of)
@@ -50,7 +51,7 @@ def cutoff_instant(as_of: Any, zone: str | None) -> int:
 
 
 def select(table: Table, lookback: int, as_of: Any = None, clean: bool = True) -> Selection:
-    """Each symbol's clean history up to `as_of`, or its reason for having none."""
+    """Return each symbol's last `lookback` bars up to `as_of`, cleaned if `clean`, or its reason for having none."""
     cutoff = None if as_of is None else cutoff_instant(as_of, table.zone)
     selection = Selection([], [])
     for i, whole in enumerate(table.series()):
@@ -82,7 +83,20 @@ def _check_reaches(whole: Series, series: Series, cutoff: int) -> None:
 def plan(
     selection: Selection, horizon: int, future: Times | None = None, calendar: str | None = None
 ) -> tuple[list[ForecastInput], list[LeftOut]]:
-    """Give each history its future timestamps, and leave out those that stop before the others do."""
+    """Give each history its future timestamps, and leave out those that stop before the others do.
+
+    Args:
+        selection: the histories.
+        horizon: the number of bars to forecast.
+        future: the timestamps to forecast; by default they are inferred from each history.
+        calendar: the code of an exchange whose holidays the inferred timestamps skip.
+
+    Returns:
+        The inputs of the forecast, and all symbols that were left out.
+
+    Raises:
+        OptionError: if `future` does not start after the last bar.
+    """
     inputs, left_out = [], list(selection.left_out)
     common = max((int(history.instants[-1]) for _, history in selection.usable), default=0)
     shared: dict[int, tuple[np.ndarray, Schedule]] = {}  # most of a universe trades at the very same times
@@ -130,7 +144,7 @@ def _on_clock(future: Times, zone: str | None) -> np.ndarray:
 
 
 def require_some(usable: int, left_out: list[LeftOut]) -> None:
-    """A scan goes on past a bad symbol, but not with none left."""
+    """Raise a DataError with the reasons of those `left_out`, if the number of `usable` symbols is zero."""
     if usable:
         return
     reasons = "; ".join(map(str, left_out[:3])) + ("; ..." if len(left_out) > 3 else "")

@@ -13,8 +13,9 @@ from pyarrow import parquet
 
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast.inputs import ForecastInput, sample_paths, usable_history
-from kronos_rt.forecast.result import Correction, Forecast, LeftOut
+from kronos_rt.forecast.inputs import ForecastInput, LeftOut, usable_history
+from kronos_rt.forecast.result import Correction, Forecast
+from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.forecast.universe import Selection, plan
 from kronos_rt.io.files import atomic, user_path

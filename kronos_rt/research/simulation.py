@@ -14,7 +14,8 @@ from kronos_rt.data.scaling import statistics
 from kronos_rt.data.series import AMOUNT, CLOSE, COLUMNS, VOLUME, History
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast.inputs import ForecastInput, sample_paths
+from kronos_rt.forecast.inputs import ForecastInput
+from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import MAX_BARS, Settings, resolve_settings
 from kronos_rt.forecast.universe import plan, require_some, select
 from kronos_rt.io.progress import progress_bar

@@ -20,9 +20,10 @@ from kronos_rt.errors import DataError, ModelError, OptionError
 from kronos_rt.forecast.calibration import Calibration
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.io.files import atomic, check_writable, user_path
+from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.stream.window import Rules, SymbolWindow
 
-FORMAT_VERSION = 1
+_STORED = StoredFormat(1, DataError)
 _KEY = "kronos-rt stream"
 _SCALARS = ("symbol", "zone", "begins", "refreshed")
 _ARRAYS = ("instants", "values", "timetable")
@@ -50,7 +51,7 @@ def write(path: str | os.PathLike[str], model: Model, snapshot: Snapshot) -> Non
         for name, array in ({name: getattr(track, name) for name in _ARRAYS} | track.stats._asdict()).items()
     }
     content = {
-        "version": FORMAT_VERSION,
+        "version": _STORED.version,
         "model": {"name": Path(model.name).name, "fingerprint": model.fingerprint},
         "settings": asdict(snapshot.settings),
         "rules": snapshot.rules._asdict(),
@@ -81,15 +82,11 @@ def read(path: str | os.PathLike[str], model: Model) -> Snapshot:
             header = metadata[_KEY]
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         content = json.loads(header)
-        newer = content["version"] > FORMAT_VERSION
     except OSError as error:
         raise DataError(f"can't read the snapshot {path}: {error}") from None
     except (SafetensorError, KeyError, TypeError, ValueError):
         raise DataError(f"{path} is not a stream's snapshot, or is damaged") from None
-    if newer:
-        raise DataError(
-            f"{path} has format {content['version']}; this release reads {FORMAT_VERSION}. Upgrade kronos-rt."
-        )
+    _STORED.check(content, path)
     if metadata.get("sha256") != _checksum(header, arrays):
         raise DataError(f"{path} is damaged: its checksum is wrong")
     if content["model"]["fingerprint"] != model.fingerprint:

@@ -17,8 +17,9 @@ from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.prefix_cache import PrefixCache
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import Calibration, open_calibration
-from kronos_rt.forecast.inputs import sample_paths
-from kronos_rt.forecast.result import Forecast, LeftOut
+from kronos_rt.forecast.inputs import LeftOut
+from kronos_rt.forecast.result import Forecast
+from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.forecast.universe import require_some, select
 from kronos_rt.io.readers.reading import read_table

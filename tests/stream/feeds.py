@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kronos_rt.forecast.inputs import sample_paths
+from kronos_rt.forecast.sampling import sample_paths
 from tests.oracle import synthetic_bars
 
 PRICES = ["open", "high", "low", "close"]

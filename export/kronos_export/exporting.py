@@ -1,21 +1,22 @@
 """From a checkpoint to a checked bundle."""
 
 from dataclasses import replace
+from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 from kronos_export.provenance import bundle_folder, checkpoint_of, locate
-from kronos_export.verification import Report, check_bundle
-from kronos_rt.backends.bundle import cuda
+from kronos_export.report import Report
+from kronos_export.tensorrt.engines import EngineExporter
+from kronos_export.verification import check_bundle
 from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST, ENGINES, PRECISIONS
 from kronos_rt.backends.bundle.manifest import FILES, KIND, Limits, Manifest, describe, write_manifest
 from kronos_rt.backends.bundle.opening import open_bundle
 from kronos_rt.backends.bundle.ort import import_onnxruntime
-from kronos_rt.backends.bundle.trt_builder import ENGINE_FILES, Library, build_engines
+from kronos_rt.backends.bundle.trt_cache import ENGINE_FILES
 from kronos_rt.backends.opening import default_threads
 from kronos_rt.data.checks import whole_number
-from kronos_rt.errors import BackendError, ModelError, OptionError
+from kronos_rt.errors import BackendError, ModelError, OptionError, needs_extra
 from kronos_rt.forecast.settings import MAX_SAMPLES
 from kronos_rt.io.files import atomic, check_writable, user_path
 from kronos_rt.model.checkpoint import MAX_CONTEXT, Checkpoint
@@ -26,7 +27,8 @@ DEFAULT_LIMITS = {
     "onnx": Limits(batch=256, paths=MAX_SAMPLES, horizon=MAX_CONTEXT, lookback=4096),
     "tensorrt": Limits(batch=8, paths=64, horizon=96, lookback=1024),
 }
-_MOST_LOOKBACK = 8192  # the encoder's scores for all pairs of bars then take 1 GB
+_MAX_BATCH = 65_536
+_MAX_LOOKBACK = 8192  # At this length, the encoder's attention scores take 1 GB.
 
 
 def export(
@@ -44,16 +46,31 @@ def export(
     revision: str | None = None,
     overwrite: bool = False,
 ) -> Report:
-    """Write a bundle that `kronos_rt.load` and other hosts run, and return its check against the PyTorch modules.
+    """Write a bundle that `kronos_rt.load` and other hosts run, and check it against the PyTorch modules.
 
-    The folder appears only once that check has passed.
+    The folder appears only once that check has passed. The limits' defaults depend on the format: see DEFAULT_LIMITS.
 
     Args:
+        model: a model, as for `kronos_rt.load`.
+        output: the folder to write.
+        tokenizer: the tokenizer, if it is not the model's own.
         format: "onnx", or "tensorrt" for the same files and engines built from them.
         precision: "float32" or "float16". The tokenizer's encoder is float32 in both.
-        max_batch: series in one call of a stage graph; more take several calls.
-        max_paths, max_horizon, max_lookback: the most that a forecast may ask for.
+        max_batch: series in one call of a stage graph. More take several calls.
+        max_paths: the most samples that a forecast may ask for.
+        max_horizon: the longest horizon that it may ask for.
+        max_lookback: the longest lookback that it may ask for.
+        max_context: the context length, if it is not the model's own.
+        revision: the revision of a model on the hub.
         overwrite: replace a bundle at `output`. Nothing else is ever replaced.
+
+    Returns:
+        The report of the check.
+
+    Raises:
+        OptionError: if an option is out of range, or `output` can't be written or replaced.
+        ModelError: if the model can't be read, or is a bundle already.
+        BackendError: if a library is missing, an engine can't be built, or the check fails.
     """
     for name, value, choices in (("format", format, tuple(DEFAULT_LIMITS)), ("precision", precision, PRECISIONS)):
         if value not in choices:
@@ -61,43 +78,50 @@ def export(
     output = user_path(output)
     check_writable(output)
     _check_output(output, overwrite)
-    built_with = {"kronos-rt": version("kronos-rt"), "onnxruntime": import_onnxruntime().__version__}
-    if not find_spec("onnx"):
-        raise BackendError("exporting needs onnx: pip install 'kronos-rt[onnx]'")
-    built_with |= {name: version(name) for name in ("onnx", "numpy", "torch")}
-    library = Library() if format == "tensorrt" else None
-    # Only TensorRT for RTX builds without a GPU.
-    gpu = cuda.Gpu(0) if library and (cuda.has_gpu() or not library.is_rtx) else None
+    built_with = _library_versions()
+    tensorrt = EngineExporter() if format == "tensorrt" else None
+    if tensorrt:
+        built_with["tensorrt"] = tensorrt.library.name
 
     if folder := bundle_folder(model):
         raise ModelError(f"{folder} is a bundle already. Export the checkpoint that it came from.")
     checkpoint = checkpoint_of(model, tokenizer, revision, max_context)
     limits = _limits(DEFAULT_LIMITS[format], checkpoint.context, max_batch, max_paths, max_horizon, max_lookback)
     source = {"model": locate(model, output), "tokenizer": locate(tokenizer, output), "revision": revision}
-    built_with |= {"tensorrt": library.name} if library else {}
 
-    from kronos_export.onnx.bundle import symbolic_forward, write_graphs  # imports onnx
+    from kronos_export.onnx.bundle import symbolic_forward, write_graphs  # This imports onnx.
 
     with atomic(output) as staged:
         staged.mkdir()
         forward = symbolic_forward(checkpoint, precision)
-        manifest = Manifest(forward.model, format, precision, limits, source, built_with, {})
+        manifest = Manifest(forward.model, format, precision, limits, source, built_with, files={})
         write_graphs(staged, forward, manifest)
-        del forward
+        del forward  # It holds a copy of the weights, and the check makes two more.
         manifest = replace(manifest, files={name: describe(staged / name) for name in FILES})
         write_manifest(staged, manifest)
-        if library:
-            build_engines(library, staged, manifest, gpu, earlier=output)
-        report = _check(staged, checkpoint, ("tensorrt", "cuda") if gpu else ("onnx", "cpu"))
-        if library and not gpu:
-            report.notes.append("The TensorRT engines were built but NOT RUN: there is no GPU here.")
-            report.notes.append("Run `kronos-rt verify` on the machine that will use them.")
-        _check_output(output, overwrite)  # again, since all this took a while
+        if tensorrt:
+            tensorrt.write(staged, manifest, replaces=output)
+        report = _require_correct(staged, checkpoint, on_tensorrt=bool(tensorrt and tensorrt.gpu))
+        if tensorrt:
+            report.notes += tensorrt.notes
+        _check_output(output, overwrite)  # Something may have been put there while the export ran.
     return report
 
 
-def _check(folder: Path, checkpoint: Checkpoint, where: tuple[str, str]) -> Report:
-    report = check_bundle(folder, open_bundle(folder, *where, "float32", None, default_threads()), checkpoint)
+def _library_versions() -> dict[str, str]:
+    """Return the versions for the manifest. This also reports a missing library before any work is done."""
+    versions = {"kronos-rt": version("kronos-rt"), "onnxruntime": import_onnxruntime().__version__}
+    with needs_extra("onnx", "exporting"):
+        import_module("onnx")
+    with needs_extra("torch", "exporting"):
+        import_module("torch")
+    return versions | {name: version(name) for name in ("onnx", "numpy", "torch")}
+
+
+def _require_correct(folder: Path, checkpoint: Checkpoint, *, on_tensorrt: bool) -> Report:
+    backend, device = ("tensorrt", "cuda") if on_tensorrt else ("onnx", "cpu")
+    engine = open_bundle(folder, backend, device, precision="float32", max_context=None, threads=default_threads())
+    report = check_bundle(folder, engine, checkpoint)
     if not report.passed:
         raise BackendError(
             f"nothing was written, because {report.subject} differs from the PyTorch modules: "
@@ -107,35 +131,43 @@ def _check(folder: Path, checkpoint: Checkpoint, where: tuple[str, str]) -> Repo
 
 
 def _limits(
-    usual: Limits, context: int, batch: int | None, paths: int | None, horizon: int | None, lookback: int | None
+    defaults: Limits, context: int, batch: int | None, paths: int | None, horizon: int | None, lookback: int | None
 ) -> Limits:
-    def chosen(name: str, value: int | None, default: int, least: int, most: int, why: str = "") -> int:
-        return min(max(default, least), most) if value is None else whole_number(f"`{name}`", value, least, most, why)
+    """Return the limits that were asked for. A default is clamped to its range, and a given value must lie in it."""
+
+    def choose(name: str, value: int | None, default: int, least: int, most: int, why: str = "") -> int:
+        if value is None:
+            return min(max(default, least), most)
+        return whole_number(f"`{name}`", value, least, most, why)
 
     return Limits(
-        chosen("max_batch", batch, usual.batch, 1, 65_536),
-        chosen("max_paths", paths, usual.paths, 1, MAX_SAMPLES),
-        chosen("max_horizon", horizon, usual.horizon, 1, context, " (the model's context)"),
-        chosen("max_lookback", lookback, usual.lookback, context, max(context, _MOST_LOOKBACK)),
+        batch=choose("max_batch", batch, defaults.batch, 1, _MAX_BATCH),
+        paths=choose("max_paths", paths, defaults.paths, 1, MAX_SAMPLES),
+        horizon=choose("max_horizon", horizon, defaults.horizon, 1, context, " (the model's context)"),
+        lookback=choose("max_lookback", lookback, defaults.lookback, context, max(context, _MAX_LOOKBACK)),
     )
 
 
 def _check_output(folder: Path, overwrite: bool) -> None:
-    """Only a bundle is ever replaced, and only one that holds nothing of the user's."""
+    """Refuse to replace anything but a bundle that holds no files of the user's, and that only with `overwrite`."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
+    # The manifest is searched and not parsed, so that a damaged bundle can be replaced too.
     manifest = folder / BUNDLE_MANIFEST
     if not (manifest.is_file() and KIND.encode() in manifest.read_bytes()):
         raise OptionError(f"{folder} exists and is not a bundle, so it is never replaced. Name a new folder.")
     for path in folder.rglob("*"):
-        match path.relative_to(folder).parts:
-            case [name] if path.is_file() and name in (BUNDLE_MANIFEST, *FILES):
-                pass
-            case [first] | [first, _] if first == ENGINES and path.is_dir():
-                pass
-            case [first, _, name] if first == ENGINES and name in ENGINE_FILES:
-                pass
-            case _:
-                raise OptionError(f"{path} is no part of a bundle, and replacing {folder} would delete it.")
+        if not _belongs_to_bundle(path, folder):
+            raise OptionError(f"{path} is no part of a bundle, and replacing {folder} would delete it.")
     if not overwrite:
         raise OptionError(f"{folder} holds a bundle already: name a new folder, or replace it with `overwrite`")
+
+
+def _belongs_to_bundle(path: Path, folder: Path) -> bool:
+    parts = path.relative_to(folder).parts
+    if parts[0] != ENGINES:
+        return len(parts) == 1 and path.is_file() and path.name in (BUNDLE_MANIFEST, *FILES)
+    # Engines are stored as engines/TARGET/FILE.
+    if len(parts) < 3:
+        return path.is_dir()
+    return len(parts) == 3 and path.name in ENGINE_FILES

@@ -1,67 +1,122 @@
-"""Checking any model or bundle, on any backend and in any precision, against the PyTorch modules."""
+"""Checking any model or bundle, on any backend and in any precision, against the PyTorch modules.
+
+The modules that need torch are imported inside functions, so that importing this package needs none.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
-
-import numpy as np
+from typing import Any
 
 from kronos_export.provenance import bundle_folder, checkpoint_of, exported_from
+from kronos_export.report import Report, SingleCallResult
 from kronos_rt.backends.bundle.engine import BundleEngine
-from kronos_rt.backends.bundle.layout import FORECAST, GRAPH_FILES
-from kronos_rt.backends.bundle.ort import open_session
 from kronos_rt.backends.opening import open_engine
-from kronos_rt.data import scaling
-from kronos_rt.data.series import CLOSE, MIN_BARS
-from kronos_rt.engine.compare import LIMITS, Comparison, compare, random_window
+from kronos_rt.data.checks import reject_unknown
+from kronos_rt.data.messages import plural
+from kronos_rt.data.series import MIN_BARS
+from kronos_rt.engine.compare import LIMITS, Comparable, compare, random_window
 from kronos_rt.engine.core import Engine
-from kronos_rt.engine.job import Sampling, Window
+from kronos_rt.engine.job import Window
 from kronos_rt.errors import OptionError
 from kronos_rt.model.checkpoint import Checkpoint
 from kronos_rt.model.sources import Source
 
-_HORIZON, _PATHS = 4, 2
-_TRIES = 3
+_SHORT_LOOKBACK, _HORIZON, _PATHS = 97, 4, 2
+_LOAD_OPTIONS = ("backend", "device", "precision", "max_context", "threads", "revision")
+# Two graphs can each be as far from the modules as was measured, and another window can be twice as bad.
+_LOGIT_ERROR_FACTOR = 4
 
 
-@dataclass
-class Report:
-    """What was compared with the PyTorch modules, and how it came out."""
+def verify(
+    model: Source | Checkpoint,
+    tokenizer: Source | None = None,
+    *,
+    against: Source | Checkpoint | None = None,
+    bars: Any = None,
+    **options: Any,
+) -> Report:
+    """Compare a model or a bundle, as `kronos_rt.load(model, **options)` runs it, with the PyTorch modules.
 
-    subject: str
-    comparisons: dict[str, Comparison] = field(default_factory=dict)  # by the window's description
-    single_call: tuple[float, float] | None = None  # forecast.onnx's forecast error against the stages, and its limit
-    notes: list[str] = field(default_factory=list)  # what could not be run
+    Args:
+        model: a model or a bundle, as for `kronos_rt.load`.
+        tokenizer: the tokenizer of `model` or of `against`, if it is not the model's own.
+        against: for a bundle, the checkpoint that it was exported from, if that is no longer where it was.
+        bars: a frame or a file whose first symbol is used. The default is a random walk.
+        **options: `backend`, `device`, `precision`, `max_context`, `threads` and `revision`, as for `kronos_rt.load`.
 
-    @property
-    def failures(self) -> list[str]:
-        found = [f"{case}: {failure}" for case, result in self.comparisons.items() for failure in result.failures]
-        if self.single_call and not self.single_call[0] <= self.single_call[1]:
-            found.append("forecast.onnx: forecast error is {:.3g} (limit {:g})".format(*self.single_call))
-        return found
+    Returns:
+        The report. A model that differs from the modules raises nothing: see `Report.passed`.
 
-    @property
-    def passed(self) -> bool:
-        return not self.failures
+    Raises:
+        OptionError: if an option is unknown or out of range.
+        ModelError: if the model can't be read, or the bundle's checkpoint is missing or has other weights.
+        DataError: if `bars` can't be used.
+        BackendError: if PyTorch, the backend or the device is missing.
+    """
+    reject_unknown(options, _LOAD_OPTIONS)
+    if folder := bundle_folder(model):
+        # With `against`, the tokenizer is that checkpoint's.
+        engine = open_engine(folder, tokenizer if against is None else None, **options)
+        assert isinstance(engine, BundleEngine)
+        return check_bundle(folder, engine, exported_from(folder, engine.manifest, against, tokenizer), bars)
+    if against is not None:
+        raise OptionError("`against` is for a bundle: a model is compared with its own PyTorch modules")
+    precision = options.get("precision", "float32")
+    if precision not in LIMITS:
+        raise OptionError(f"precision must be one of {', '.join(LIMITS)}, not {precision!r}")
+    from kronos_export.oracle import ModuleOracle
 
-    def __str__(self) -> str:
-        rows = [["", "token agreement", "coarse KL", "fine KL", "logit error", "forecast error"]]
-        figures = [(case, result.figures) for case, result in self.comparisons.items()]
-        for case, (agreement, *errors) in [*figures, ("limit", next(iter(self.comparisons.values())).limits)]:
-            rows.append([case, f"{agreement:.2%}", *(f"{error:.1e}" for error in errors)])
-        if self.single_call:
-            rows.insert(-1, ["forecast.onnx", "", "", "", "", f"{self.single_call[0]:.1e}"])
-        widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-        table = [row[0].ljust(widths[0]) + "".join(map(str.rjust, row[1:], widths[1:])) for row in rows]
-        verdict = [f"FAILED {failure}" for failure in self.failures] or ["passed"]
-        return "\n".join([f"{self.subject}, against the PyTorch modules", *table, *verdict, *self.notes])
+    checkpoint = checkpoint_of(model, tokenizer, options.pop("revision", None), options.pop("max_context", None))
+    engine = open_engine(checkpoint, **options)
+    return _check_engine(engine, ModuleOracle(checkpoint, engine), precision, bars, _HORIZON, _PATHS)
+
+
+def check_bundle(folder: Path, engine: BundleEngine, checkpoint: Checkpoint, bars: Any = None) -> Report:
+    """Compare a bundle's stages with the PyTorch modules, and then its `forecast.onnx` with the stages.
+
+    Args:
+        folder: the bundle.
+        engine: runs its stages.
+        checkpoint: what it was exported from.
+        bars: as for `verify`.
+
+    Raises:
+        DataError: if `bars` can't be used.
+        BackendError: if PyTorch or ONNX Runtime is missing, or a graph can't be run.
+    """
+    from kronos_export.onnx.single_call import measure_single_call
+    from kronos_export.oracle import ModuleOracle
+
+    precision, limits = engine.manifest.precision, engine.manifest.limits
+    oracle = ModuleOracle(checkpoint, engine)
+    report = _check_engine(engine, oracle, precision, bars, min(_HORIZON, limits.horizon), min(_PATHS, limits.paths))
+    # With a shorter context, forecast.onnx accepts no input. Stages that are wrong are no reference for it.
+    if engine.context > MIN_BARS and report.passed:
+        logit_error = max(result.figures.logit_error for result in report.comparisons.values())
+        errors = measure_single_call(folder, engine, oracle, _LOGIT_ERROR_FACTOR * logit_error)
+        report.single_call = SingleCallResult(errors.largest, LIMITS[precision].forecast_error)
+        if errors.incomplete_paths:
+            report.notes.append(
+                f"In {plural(errors.incomplete_paths, 'path')} of forecast.onnx the later bars were NOT CHECKED: "
+                "in every window, rounding could have changed a draw."
+            )
+    return report
+
+
+def _check_engine(engine: Engine, oracle: Comparable, precision: str, bars: Any, horizon: int, paths: int) -> Report:
+    horizon = min(horizon, engine.context)
+    report = Report(f"{engine.name} in {precision} on backend {engine.backend}")
+    for window in _windows(engine, horizon, bars):
+        case = f"{len(window.bars)} + {horizon} bars"
+        report.comparisons[case] = compare(engine, oracle, window, horizon=horizon, paths=paths, precision=precision)
+    return report
 
 
 def _lookbacks(engine: Engine, horizon: int) -> list[int]:
-    """A short history, and one whose last step slides the window."""
-    short = max(min(97, engine.context - horizon), 1)
-    return sorted({short, min(engine.context - horizon + 2, engine.max_lookback)})
+    """Return the length of a short history, and of one whose last step slides the window."""
+    short = max(min(_SHORT_LOOKBACK, engine.context - horizon), 1)
+    sliding = min(engine.context - horizon + 2, engine.max_lookback)
+    return sorted({short, sliding})
 
 
 def _windows(engine: Engine, horizon: int, bars: Any) -> Iterator[Window]:
@@ -76,71 +131,3 @@ def _windows(engine: Engine, horizon: int, bars: Any) -> Iterator[Window]:
         inputs, left_out = plan(select(table, max(lookback, MIN_BARS), None, True), horizon, None, None)
         require_some(len(inputs), left_out)
         yield inputs[0].window()
-
-
-def check(engine: Engine, checkpoint: Checkpoint, precision: str, bars: Any = None) -> Report:
-    from kronos_export.oracle import ModuleOracle  # imports torch
-
-    horizon, paths = min(_HORIZON, engine.context), _PATHS
-    if isinstance(engine, BundleEngine):
-        horizon, paths = min(horizon, engine.manifest.limits.horizon), min(paths, engine.manifest.limits.paths)
-    report = Report(f"{engine.name} in {precision} on backend {engine.backend}")
-    windows, oracle = list(_windows(engine, horizon, bars)), cast(Engine, ModuleOracle(checkpoint, engine))
-    for window in windows:
-        case = f"{len(window.bars)} + {horizon} bars"
-        report.comparisons[case] = compare(engine, oracle, window, horizon=horizon, paths=paths, precision=precision)
-    return report
-
-
-def check_bundle(folder: Path, engine: BundleEngine, checkpoint: Checkpoint, bars: Any = None) -> Report:
-    """The stages against the modules, then forecast.onnx against the stages."""
-    precision = engine.manifest.precision
-    report = check(engine, checkpoint, precision, bars)
-    if engine.context > MIN_BARS:
-        session, limit = open_session(folder / GRAPH_FILES[FORECAST], threads=1), LIMITS[precision].forecast_error
-        for seed in range(_TRIES):  # a bit of a token within rounding of zero sends every path its own way
-            report.single_call = _single_call_error(session, engine, seed), limit
-            if report.single_call[0] <= limit:
-                break
-    return report
-
-
-def _single_call_error(session: Any, engine: BundleEngine, seed: int) -> float:
-    """The median over paths of the largest error, in deviations. Rounding may tip a draw in one of them."""
-    limits, sampling = engine.manifest.limits, Sampling(0.9, top_k=4)
-    horizon = min(_HORIZON, limits.horizon, engine.context - MIN_BARS)
-    walk, stamps = random_window(min(61, engine.context - horizon), horizon, seed)
-    prices, stamps = 100 + walk.astype(np.float64), np.maximum(stamps, [0, 0, 0, 1, 1], dtype=np.int32)
-    uniforms = np.random.default_rng(seed).random((1, min(5, limits.paths), horizon, 2), np.float32)
-    stats = scaling.statistics(prices)
-    rollout = engine.forecast([Window(scaling.normalise(prices, stats), stamps)], uniforms, sampling)
-    expected = scaling.finish_paths(rollout.bars[0], stats, prices[-1, CLOSE], rollout.history[0][-1, CLOSE])
-    inputs = {"bars": prices[None], "calendar": stamps[None], "uniforms": uniforms, "sampling": sampling.settings()}
-    (paths,) = session.run(["paths"], inputs)
-    return float(np.median((np.abs(paths[0] - expected) / stats.scale).max(axis=(1, 2))))
-
-
-def verify(
-    model: Source | Checkpoint,
-    tokenizer: Source | None = None,
-    *,
-    against: Source | Checkpoint | None = None,
-    bars: Any = None,
-    **options: Any,
-) -> Report:
-    """Compare a model or a bundle, as `kronos_rt.load(model, **options)` runs it, with the PyTorch modules.
-
-    Args:
-        against: for a bundle, the checkpoint that it was exported from, if that is no longer where it was.
-        bars: a frame or a file whose first symbol is used; by default, a random walk.
-    """
-    if folder := bundle_folder(model):
-        # With `against`, the tokenizer is that checkpoint's.
-        engine = cast(BundleEngine, open_engine(folder, tokenizer if against is None else None, **options))
-        return check_bundle(folder, engine, exported_from(folder, engine.manifest, against, tokenizer), bars)
-    if against is not None:
-        raise OptionError("`against` is for a bundle: a model is compared with its own PyTorch modules")
-    if (precision := options.get("precision", "float32")) not in LIMITS:
-        raise OptionError(f"precision must be one of {', '.join(LIMITS)}, not {precision!r}")
-    checkpoint = checkpoint_of(model, tokenizer, options.pop("revision", None), options.pop("max_context", None))
-    return check(open_engine(checkpoint, **options), checkpoint, precision, bars)

@@ -1,33 +1,74 @@
-"""What it means for a bundle to equal the engine, on any device."""
+"""What it means for a bundle to equal the engine, on any device.
+
+Every path must agree. The one exception is a draw that rounding can change, which the oracle's logits must prove.
+"""
+
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
+from kronos_export.draws import possible_tokens, uncertain_steps
 from kronos_rt.engine.compare import compare
 from kronos_rt.engine.job import Sampling
+from kronos_rt.engine.prefix_cache import PrefixCache
 from kronos_rt.runtime import Runtime
 from tests.engine.windows import uniforms, window
-from tests.oracle import COLUMNS, synthetic_bars
+from tests.oracle import synthetic_bars
 
 SAMPLINGS = [Sampling(0), Sampling(), Sampling(0.6, top_p=0.9), Sampling(1.3, top_k=12)]
+BAR_TOLERANCE = 1e-4  # in standard deviations of the history
+LOGIT_TOLERANCE = 2e-5
 
 
-def assert_same_paths(ours, theirs, atol=1e-4):
-    """Of [..., horizon, 6]. Rounding tips about one draw in 4,000, and that path goes its own way."""
+class ForecastJob(NamedTuple):
+    """The arguments of `Engine.forecast`."""
+
+    windows: list
+    uniforms: np.ndarray
+    sampling: Sampling
+
+
+def assert_same_paths(ours, theirs, oracle=None, job=None):
+    """Compare bars [series, paths, horizon, 6] whose tokens are not known.
+
+    Given the `oracle` and the `job` that `theirs` came from, a path may differ from a step at which rounding can
+    change the draw. Without them, no path may differ.
+    """
     assert ours.shape == theirs.shape
-    same = (np.abs(ours - theirs) <= atol).all(axis=(-1, -2))
-    assert (~same).sum() <= same.size // 10, f"{(~same).sum()} of {same.size} paths differ"
+    assert np.isfinite(ours).all() and np.isfinite(theirs).all(), "a path is not finite"
+    differs = (np.abs(ours - theirs) > BAR_TOLERANCE).any(axis=-1)
+    for series, path in np.argwhere(differs.any(axis=-1)):
+        step = differs[series, path].argmax()
+        message = f"path {path} of series {series} differs from step {step}"
+        assert oracle, message
+        tokens = oracle.forecast(*job).tokens[series]
+        _, coarse, fine, _ = oracle.score(job.windows[series], tokens)
+        assert uncertain_steps(coarse, fine, job.uniforms[series], job.sampling, LOGIT_TOLERANCE)[path, step], message
+
+
+def assert_same_rollouts(ours, theirs, oracle, job):
+    """Compare two rollouts of a job. Where our tokens differ, the oracle follows them, so no step goes unchecked."""
+    expected = theirs.bars.copy()
+    for series in np.flatnonzero((ours.tokens != theirs.tokens).any(axis=(1, 2, 3))):
+        tokens = ours.tokens[series]
+        _, coarse, fine, followed = oracle.score(job.windows[series], tokens)
+        for head, logits in enumerate((coarse, fine)):
+            possible = possible_tokens(logits, job.uniforms[series, ..., head], job.sampling, LOGIT_TOLERANCE)
+            is_possible = np.take_along_axis(possible, tokens[..., head, None], axis=-1)
+            assert is_possible.all(), f"series {series} has a token that rounding can't explain"
+        expected[series] = followed.bars[0]
+    assert_same_paths(ours.bars, expected)
+    for mine, wanted in zip(ours.history, theirs.history, strict=True):
+        np.testing.assert_allclose(mine, wanted, rtol=0, atol=BAR_TOLERANCE, equal_nan=False)
 
 
 def assert_equal_engines(engine, oracle, lookbacks, horizon, paths=10, samplings=SAMPLINGS):
     windows = [window(lookback, horizon, seed) for seed, lookback in enumerate(lookbacks)]
     assert not compare(engine, oracle, windows[0], horizon=horizon, paths=2).failures
     for sampling in samplings:
-        job = windows, uniforms(len(windows), paths, horizon), sampling
-        ours, theirs = engine.forecast(*job), oracle.forecast(*job)
-        assert_same_paths(ours.bars, theirs.bars)
-        assert_same_paths(ours.tokens, theirs.tokens, atol=0)
-        for mine, wanted in zip(ours.history, theirs.history, strict=True):
-            np.testing.assert_allclose(mine, wanted, rtol=0, atol=1e-4)
+        job = ForecastJob(windows, uniforms(len(windows), paths, horizon), sampling)
+        assert_same_rollouts(engine.forecast(*job), oracle.forecast(*job), oracle, job)
 
 
 def assert_equal_streams(engine, oracle):
@@ -38,7 +79,22 @@ def assert_equal_streams(engine, oracle):
     times, rng = bars["timestamp"].unique(), np.random.default_rng(0)
     history = bars[bars["timestamp"] < times[20]]
     streams = [Runtime(each).stream(history, horizon=3, samples=10, lookback=20) for each in (engine, oracle)]
-    scale = bars[COLUMNS].mean().to_numpy()
     for time in times[20:]:
         arrived = bars[bars["timestamp"] == time].iloc[rng.permutation(5)[: rng.integers(1, 6)]]
-        assert_same_paths(*(live.update_many(arrived).paths / scale for live in streams))
+        (ours, _), (theirs, job) = (rollout_of_update(live, arrived) for live in streams)
+        assert_same_rollouts(ours, theirs, oracle, job)
+
+
+def rollout_of_update(live, bars):
+    """Update a stream, and return the rollout and the job behind its forecast."""
+    calls, forecast = [], PrefixCache.forecast
+
+    def recorded(cache, symbols, *job):
+        rollout = forecast(cache, symbols, *job)
+        calls.append((rollout, ForecastJob(*job)))
+        return rollout
+
+    with mock.patch.object(PrefixCache, "forecast", recorded):
+        live.update_many(bars)
+    (call,) = calls
+    return call

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kronos_rt.backends.bundle.layout import OWN, UPDATED
+from kronos_rt.backends.bundle.layout import SUFFIX, UPDATED
 from kronos_rt.backends.bundle.ort import import_onnxruntime
 from kronos_rt.backends.bundle.trt_builder import profile
 
@@ -27,7 +27,7 @@ class Cuda:
             return real
 
         def call(*arguments):
-            results = len(real(*arguments))  # with no driver it only parses them
+            results = len(real(*arguments))  # With no driver, the real function only parses its arguments.
             return (self.real.cudaError_t.cudaSuccess, getattr(self, f"_{name}")(*arguments))[:results]
 
         return call
@@ -56,7 +56,7 @@ class Cuda:
 
     def _cudaMalloc(self, size):
         assert self.captured is None
-        block = np.full(size + 256, 255, np.uint8)  # NaN, until it is written
+        block = np.full(size + 256, 255, np.uint8)  # These bytes read as NaN until they are written.
         block = block[-block.ctypes.data % 256 :][:size]
         self.blocks[block.ctypes.data] = block
         return block.ctypes.data
@@ -151,7 +151,7 @@ class IExecutionContext:
     def set_input_shape(self, name, shape):
         self._change()
         self._shapes[name] = shape
-        least, _, most = map(self._signature.inputs[name].at, self._profile)
+        least, _, most = map(self._signature.inputs[name].resolve, self._profile)
         return all(low <= length <= high for low, length, high in zip(least, shape, most, strict=True))
 
     def set_tensor_address(self, name, memory):
@@ -185,7 +185,7 @@ class IExecutionContext:
             inputs = {name: array(name, tensor.dtype, shapes[name]) for name, tensor in self._signature.inputs.items()}
             names = list(self._signature.outputs)
             for name, result in zip(names, self._session.run(names, inputs), strict=True):
-                assert addresses[name] == addresses[name.replace(UPDATED, OWN)]
+                assert addresses[name] == addresses[name.replace(UPDATED, SUFFIX)]
                 array(name, result.dtype, result.shape)[...] = result
 
         cuda.enqueue(work)

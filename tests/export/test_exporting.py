@@ -10,8 +10,10 @@ import pytest
 
 import kronos_rt
 from kronos_export import export, verify
-from kronos_export.onnx import forecast
+from kronos_export.onnx import forecast, scaling
 from kronos_export.onnx.kernels import OnnxKernels
+from kronos_export.onnx.values import arange, op, where
+from kronos_export.oracle import ModuleOracle
 from kronos_rt.backends.bundle.layout import GRAPH_FILES
 from kronos_rt.backends.bundle.manifest import FILES, read_manifest
 from kronos_rt.cli.main import main
@@ -34,8 +36,9 @@ def test_graphs_are_standard_and_share_one_copy_of_the_weights(bundle):
         assert [(opset.domain, opset.version) for opset in model.opset_import] == [("", 24)]
         for tensor in model.graph.initializer:
             assert len(tensor.raw_data) <= 4 * TINY.predictor.d_model
-            if place := {entry.key: entry.value for entry in tensor.external_data}:
-                stored[place["offset"]] = weights[int(place["offset"]) :][: int(place["length"])]
+            if external := {entry.key: entry.value for entry in tensor.external_data}:
+                offset, length = int(external["offset"]), int(external["length"])
+                stored[offset] = weights[offset : offset + length]
     assert len(set(stored.values())) == len(stored) and sum(map(len, stored.values())) > 0.99 * len(weights)
 
 
@@ -48,11 +51,8 @@ def test_the_manifest(bundle, tiny_folder):
 
 
 def test_the_commands(tiny_folder, tmp_path, capsys):
-    model, out, bars = (
-        shutil.copytree(tiny_folder, tmp_path / "model"),
-        str(tmp_path / "out"),
-        str(tmp_path / "bars.csv"),
-    )
+    model = shutil.copytree(tiny_folder, tmp_path / "model")
+    out, bars = str(tmp_path / "out"), str(tmp_path / "bars.csv")
     synthetic_bars(50).to_csv(bars, index=False)
     command = ["export", "--model", str(model), "--output", out, "--precision", "float16", "--max-horizon", "6"]
     assert main(command) == 0
@@ -92,6 +92,11 @@ def test_verify_refuses_another_checkpoint(bundle, tiny):
         verify(tiny, against=tiny)
 
 
+def test_verify_names_an_unknown_option(tiny):
+    with pytest.raises(OptionError, match="unknown option `thread`"):
+        verify(tiny, thread=1)
+
+
 @pytest.mark.parametrize("fault", ["logit error", "forecast.onnx"])
 def test_a_wrong_export_leaves_what_was_there(tiny, copied, monkeypatch, fault):
     if fault == "logit error":
@@ -103,6 +108,30 @@ def test_a_wrong_export_leaves_what_was_there(tiny, copied, monkeypatch, fault):
     with pytest.raises(BackendError, match=f"nothing was written.*{fault}"):
         export(tiny, copied, overwrite=True)
     assert contents(copied.parent) == before and list(copied.parent.iterdir()) == [copied]
+
+
+@pytest.mark.parametrize(
+    ("precision", "path", "factor"), [("float32", 0, 1.0001), ("float32", 4, np.nan), ("float16", 2, 1.01)]
+)
+def test_a_bundle_with_one_wrong_bar_in_one_path_fails(tiny, tmp_path, monkeypatch, precision, path, factor):
+    finish_paths = scaling.finish_paths
+
+    def with_wrong_last_bar(*arguments):
+        bars = finish_paths(*arguments)
+        paths, steps = arange(bars.size(1)), arange(bars.size(2))
+        is_path = ((paths >= path) & (paths <= path)).unsqueeze(1, 2)
+        is_last_step = op("Equal", steps, bars.size(2) - 1, dtype=bool).unsqueeze(1)
+        return where(is_path & is_last_step, bars * factor, bars)
+
+    monkeypatch.setattr(scaling, "finish_paths", with_wrong_last_bar)
+    with pytest.raises(BackendError, match=r"nothing was written.*forecast\.onnx"):
+        export(tiny, tmp_path / "out", precision=precision)
+
+
+def test_a_check_that_can_compare_nothing_fails(bundle, monkeypatch):
+    monkeypatch.setattr(ModuleOracle, "latents", lambda *_: np.array([0.0, 1.0]))
+    report = verify(bundle, device="cpu", threads=1)
+    assert not report.passed and "5 paths of forecast.onnx the later bars were NOT CHECKED" in str(report)
 
 
 def test_weights_that_overflow_float16_are_caught(tiny, tmp_path):

@@ -19,8 +19,8 @@ class WithoutSpares(OnnxKernels):
         return super().cache(slots - 1, max(paths - 1, 1), *sizes, **options)
 
 
-# Tapes are the host's business.
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("tape")])
+# Token buffers stay on the host, so a graph has no operations on them.
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("tape", "buffer"))])
 def test_equals_the_reference_set(name, tmp_path):
     case = CASES[name]
     results = case(WithoutSpares() if case.func is attention else OnnxKernels(), np.random.default_rng(0))()

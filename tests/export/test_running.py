@@ -21,7 +21,7 @@ from kronos_rt.errors import BackendError, ModelError, OptionError
 from kronos_rt.model.checkpoint import random_checkpoint
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig
 from tests.engine.windows import uniforms, window
-from tests.export.equality import SAMPLINGS, assert_equal_engines, assert_equal_streams, assert_same_paths
+from tests.export.equality import SAMPLINGS, ForecastJob, assert_equal_engines, assert_equal_streams, assert_same_paths
 from tests.oracle import synthetic_bars
 
 STORED = Path(__file__).parent / "stored"
@@ -85,10 +85,9 @@ def test_many_threads_at_once(onnx_engine):
     jobs = [([window(10 + 3 * seed, 6, seed)], uniforms(1, 1 + seed % 4, 6, seed), Sampling(0)) for seed in range(12)]
     expected = [onnx_engine.forecast(*job).bars for job in jobs]
     with ThreadPoolExecutor(6) as pool:
-        for result, wanted in zip(
-            pool.map(lambda job: onnx_engine.forecast(*job), jobs * 3), expected * 3, strict=True
-        ):
-            np.testing.assert_allclose(result.bars, wanted, rtol=0, atol=1e-5)
+        results = list(pool.map(lambda job: onnx_engine.forecast(*job), jobs * 3))
+    for result, wanted in zip(results, expected * 3, strict=True):
+        np.testing.assert_allclose(result.bars, wanted, rtol=0, atol=1e-5)
 
 
 HOST = """
@@ -191,6 +190,7 @@ def test_a_damaged_or_missing_file(copied):
     ("change", "message"),
     [
         ({"version": 2}, "format version 2; this release reads 1"),
+        ({"version": "1"}, "no valid format version"),
         ({"limits": {}}, "edited or damaged"),
         ({"kind": None}, "not the manifest of a bundle"),
     ],
@@ -212,5 +212,6 @@ def test_a_manifest_saved_again_by_an_editor(copied):
 def test_a_bundle_of_format_1_still_opens():
     folder, stored = STORED / "format-1", np.load(STORED / "format-1.npz")
     assert read_manifest(folder).content()["graphs"] == json.loads((folder / "bundle.json").read_bytes())["graphs"]
-    job = [Window(stored["bars"], stored["stamps"])], stored["uniforms"], Sampling()
-    assert_same_paths(open_engine(folder, device="cpu", threads=1).forecast(*job).bars, stored["forecast"])
+    engine = open_engine(folder, device="cpu", threads=1)
+    job = ForecastJob([Window(stored["bars"], stored["stamps"])], stored["uniforms"], Sampling())
+    assert_same_paths(stored["forecast"], engine.forecast(*job).bars, engine, job)

@@ -15,9 +15,9 @@ from kronos_export.onnx.writer import to_model
 from kronos_rt.backends.bundle.ort import open_session
 from kronos_rt.data import scaling
 from kronos_rt.data.clock import calendar_fields
-from kronos_rt.engine.job import draw_uniforms
+from kronos_rt.engine.job import Sampling, Window, draw_uniforms
 from kronos_rt.runtime import Runtime
-from tests.export.equality import assert_same_paths
+from tests.export.equality import ForecastJob, assert_same_paths
 from tests.oracle import COLUMNS, synthetic_bars
 
 EXAMPLES = Path(__file__).parents[2] / "export" / "examples"
@@ -51,7 +51,10 @@ def test_equals_the_runtimes_forecast(session, cpu_engine, lookback, horizon, se
     expected = Runtime(cpu_engine).forecast(bars, horizon, samples=10, clean=False, **options).paths
     paths, clipped = session.run(None, inputs)
     scale = inputs["bars"].std(1)[:, None, None]
-    assert_same_paths(paths / scale, expected / scale)
+    normalised = scaling.normalise(inputs["bars"], scaling.statistics(inputs["bars"]))
+    windows = list(map(Window, normalised, inputs["calendar"]))
+    same_job = ForecastJob(windows, inputs["uniforms"], Sampling(**options))
+    assert_same_paths(paths / scale, expected / scale, cpu_engine, same_job)
     assert clipped.tolist() == [False] * series
 
 
@@ -131,7 +134,8 @@ def test_the_cpp_host_prints_pythons_forecast(host, bundle, onnx_engine, tmp_pat
     future = pd.date_range(bars["timestamp"].iloc[-1], periods=8, freq="15min")[1:]
     options = {"samples": 5, "temperature": temperature, "future": future}
     expected = Runtime(onnx_engine).forecast(tmp_path / "bars.csv", **options).paths[0].mean(0)
-    run = host(bundle, tmp_path / "bars.csv", 7, 5, temperature, *[tmp_path / "uniforms"] * bool(temperature))
+    uniforms_file = [tmp_path / "uniforms"] if temperature else []
+    run = host(bundle, tmp_path / "bars.csv", 7, 5, temperature, *uniforms_file)
     assert (run.returncode, run.stderr) == (0, "")
     printed = pd.read_csv(io.StringIO(run.stdout), parse_dates=["timestamp"])
     assert printed["timestamp"].tolist() == future.tolist()

@@ -5,6 +5,7 @@ import inspect
 import logging
 import re
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -16,10 +17,11 @@ from kronos_export import export
 from kronos_rt.backends.bundle import cuda, trt_builder
 from kronos_rt.backends.bundle.layout import STAGES
 from kronos_rt.backends.bundle.manifest import read_manifest
-from kronos_rt.backends.bundle.trt_builder import Library, load_engines
+from kronos_rt.backends.bundle.trt_cache import load_engines
+from kronos_rt.backends.bundle.trt_library import Library
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling
-from kronos_rt.errors import BackendError
+from kronos_rt.errors import BackendError, MissingExtraError
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.engine.windows import uniforms, window
 from tests.export import simulated
@@ -32,9 +34,9 @@ if cuda.has_gpu() or not Library().is_rtx:
 
 
 def assert_built(folder, report):
-    (place,) = (folder / "engines").iterdir()
-    assert trt.__version__ in place.name and "NOT RUN" in str(report) and report.passed
-    assert all((place / f"{graph}.engine").stat().st_size > 10_000 for graph in STAGES)
+    (engines,) = (folder / "engines").iterdir()
+    assert trt.__version__ in engines.name and "NOT RUN" in str(report) and report.passed
+    assert all((engines / f"{graph}.engine").stat().st_size > 10_000 for graph in STAGES)
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +50,11 @@ def built(tiny, tmp_path_factory):
 def unbuilt(built, tmp_path, monkeypatch):
     """A copy without engines, where building one gives the graph that TensorRT would be given."""
     folder = shutil.copytree(built, tmp_path / "copy", ignore=shutil.ignore_patterns("engines"))
-    build = mock.Mock(side_effect=lambda _, *rest: (trt_builder.fixed_graph(*rest[:3]), rest[3] + b"+"))
-    monkeypatch.setattr(trt_builder, "_build", build)
+
+    def build(library, folder, manifest, graph, timings):
+        return trt_builder.fixed_graph(folder, manifest, graph), timings + b"+"
+
+    monkeypatch.setattr(trt_builder, "_build", mock.Mock(side_effect=build))
     return folder
 
 
@@ -79,7 +84,7 @@ def test_without_a_gpu(built, caplog):
 def test_a_failed_build_says_why(built, monkeypatch):
     monkeypatch.setattr(trt_builder, "fixed_graph", lambda folder, *_: (folder / "encode.onnx").read_bytes())
     with pytest.raises(BackendError, match=r"could not parse encode\.onnx.*static sequence length"):
-        trt_builder.build_engines(Library(), built, read_manifest(built), None)
+        trt_builder.build_engines(Library(), built, read_manifest(built), None, b"")
 
 
 @pytest.mark.filterwarnings("ignore:.*Timing cache:DeprecationWarning")
@@ -107,12 +112,28 @@ def test_engines_are_a_cache(built, unbuilt, monkeypatch, caplog):
     assert builds(unbuilt) == 6 and "every load will build them" in caplog.text
 
 
+def test_an_export_reuses_the_timings_of_the_bundle_that_it_replaces(tiny, unbuilt):
+    for builds in (6, 12):
+        export(tiny, unbuilt, format="tensorrt", overwrite=True)
+        (timings,) = unbuilt.rglob("timing.cache")
+        assert timings.read_bytes() == b"+" * builds
+
+
+def test_a_missing_package_names_the_extra_of_the_installed_tensorrt(unbuilt, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    with pytest.raises(MissingExtraError, match=r"needs onnx, .*\[tensorrt-rtx\]"):
+        load_engines(Library(), unbuilt, read_manifest(unbuilt), None)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(MissingExtraError, match=r"needs cuda.bindings, .*\[tensorrt-rtx\]"):
+        kronos_rt.load(unbuilt, backend="tensorrt")
+
+
 def test_tensorrt_keeps_engines_for_each_gpu():
-    library, cards = Library(), [mock.Mock(), mock.Mock()]
-    cards[0].name, cards[1].name = "NVIDIA H100 80GB HBM3 sm90", "NVIDIA L4 sm89"
-    assert len({library.target(card) for card in cards}) == 1
+    library, gpus = Library(), [mock.Mock(), mock.Mock()]
+    gpus[0].name, gpus[1].name = "NVIDIA H100 80GB HBM3 sm90", "NVIDIA L4 sm89"
+    assert len({library.target(gpu) for gpu in gpus}) == 1
     library.is_rtx = False
-    assert len({library.target(card) for card in cards}) == 2
+    assert len({library.target(gpu) for gpu in gpus}) == 2
 
 
 def test_the_runner_equals_the_engine(gpu, unbuilt, cpu_engine, caplog):

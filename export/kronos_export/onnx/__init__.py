@@ -1,1 +1,1 @@
-"""Writing the forward pass as ONNX graphs."""
+"""Writing the forward pass as ONNX graphs, and checking the graph that holds a whole forecast."""

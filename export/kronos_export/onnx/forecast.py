@@ -1,35 +1,29 @@
 """`forecast.onnx`: the stages in one graph, from prices to sampled prices, within the context limit."""
 
 from collections.abc import Mapping
-from copy import copy
 
 import numpy as np
 
 from kronos_export.onnx import scaling
-from kronos_export.onnx.kernels import Cache, OnnxKernels
-from kronos_export.onnx.stages import Rotaries
+from kronos_export.onnx.kernels import OnnxCache
+from kronos_export.onnx.stages import Rotaries, SymbolicForward
 from kronos_export.onnx.values import Value, concat, constant, loop, op, where, zeros
 from kronos_kernels.api import CALENDAR_SIZES, Span
 from kronos_rt.backends.bundle.manifest import Limits
 from kronos_rt.data.series import CLOSE, MIN_BARS
-from kronos_rt.engine.forward import Forward
 from kronos_rt.engine.stages import Stack, State
-
-
-class GrowingKernels(OnnxKernels):
-    """Caches that start empty and are appended to. A loop copies what it carries, so they are kept short."""
-
-    def write(self, cache: Cache, keys: Value, values: Value, start: Value, count: Value) -> Cache:
-        keys, values = concat([cache.keys, keys], 2), concat([cache.values, values], 2)
-        return cache._replace(keys=keys, values=values, capacity=cache.capacity + count)
 
 
 def _all(condition: Value) -> Value:
     return condition.cast(np.float32).reshape(-1).reduce("Min", 0) > 0
 
 
-def _checked(inputs: Mapping[str, Value], context: int, limits: Limits) -> Value:
-    """0 as int64 [1], if the inputs are sound. ONNX can't raise, so a node named for a broken rule fails."""
+def _check_inputs(inputs: Mapping[str, Value], context: int, limits: Limits) -> Value:
+    """Return 0 as int64 [1], from nodes that fail if the inputs break a rule.
+
+    ONNX can't raise an error. So each rule has a Gather node that is named for it, whose index is out of range when the
+    rule is broken.
+    """
     bars, calendar, uniforms, sampling = (inputs[name] for name in ("bars", "calendar", "uniforms", "sampling"))
     series, lookback, paths, horizon = bars.size(0), bars.size(1), uniforms.size(1), uniforms.size(2)
     temperature, top_k, top_p = sampling.split(0, 3)
@@ -64,58 +58,74 @@ def _checked(inputs: Mapping[str, Value], context: int, limits: Limits) -> Value
 
 
 def _settings(sampling: Value) -> Value:
-    """As `Sampling.settings`."""
+    """Return the graph's `sampling` input as `Sampling.settings` would give it."""
     temperature, top_k, top_p = sampling.split(0, 3)
     return where(temperature > 0, concat([temperature, top_k, where(top_k > 0, 1, top_p)], 0), 1)
 
 
 def forecast_graph(
-    forward: Forward, rotaries: Rotaries, limits: Limits, precision: str, inputs: Mapping[str, Value]
+    forward: SymbolicForward, rotaries: Rotaries, limits: Limits, inputs: Mapping[str, Value]
 ) -> dict[str, Value]:
-    forward = copy(forward)  # the same weights
-    kernels = GrowingKernels(precision)
-    vars(forward)["kernels"] = kernels
-    # Everything else depends on the checks, so they run first.
-    passed = _checked(inputs, forward.model.context, limits)
-    bars, calendar, uniforms = (inputs[name].slice(0, passed) for name in ("bars", "calendar", "uniforms"))
+    """Return the outputs of `forecast.onnx` by name.
+
+    Args:
+        forward: the forward pass.
+        rotaries: each stack's table of rotary cosines and sines.
+        limits: the graph refuses a call that asks for more.
+        inputs: the graph's inputs, by the names in its signature.
+    """
+    # Slicing from this 0 changes nothing, but makes all other nodes depend on the checks, so that those run first.
+    checked_zero = _check_inputs(inputs, forward.model.context, limits)
+    bars, calendar, uniforms = (inputs[name].slice(0, checked_zero) for name in ("bars", "calendar", "uniforms"))
     series, lookback, paths, horizon = bars.size(0), bars.size(1), uniforms.size(1), uniforms.size(2)
     settings = _settings(inputs["sampling"])
 
-    def each(number: Value) -> Value:
+    def per_series(number: Value) -> Value:
         return number.cast(np.int32).expand(series)
 
-    def empty(stack: Stack, paths: Value | int, prefix: list[Cache] | None = None) -> State:
-        sizes, exact = forward.model.caches(stack), stack == "encoder"
-        caches = [kernels.cache(series, paths, heads, 0, size, exact=exact) for heads, size in sizes]
+    def empty_state(stack: Stack, paths: Value | int, prefix: list[OnnxCache] | None = None) -> State:
+        caches = [
+            forward.kernels.growing_cache(series, paths, heads, head_size, exact=stack == "encoder")
+            for heads, head_size in forward.model.caches(stack)
+        ]
         return State(rotaries[stack], caches, prefix)
 
-    zero, prefix_length, stats = zeros(np.int32, series), each(lookback), scaling.statistics(bars)
-    past, future, history = calendar.slice(1, 0, lookback), calendar.slice(1, lookback), Span(None, zero, zero)
-    tokens = forward.encode(scaling.normalise(bars, stats).unsqueeze(1), empty("encoder", 1), history)
-    predictor, decoder = empty("predictor", 1), empty("decoder", 1)
-    hidden = forward.predict(tokens, past, prefix_length - 1, predictor, history).expand(1, paths, 1, 1)
-    rebuilt = forward.decode(tokens, decoder, history).gather(0, 1).slice(1, -1)
+    # Read the history.
+    zero, prefix_length, stats = zeros(np.int32, series), per_series(lookback), scaling.statistics(bars)
+    past_stamps, future_stamps = calendar.slice(1, 0, lookback), calendar.slice(1, lookback)
+    history_span = Span(None, zero, zero)
+    tokens = forward.encode(scaling.normalise(bars, stats).unsqueeze(1), empty_state("encoder", 1), history_span)
+    predictor, decoder = empty_state("predictor", 1), empty_state("decoder", 1)
+    hidden = forward.predict(tokens, past_stamps, prefix_length - 1, predictor, history_span).expand(1, paths, 1, 1)
+    rebuilt_last_bar = forward.decode(tokens, decoder, history_span).gather(0, 1).slice(1, -1)
 
-    state, after_history = empty("predictor", paths, predictor.suffix), Span(None, prefix_length, zero)
-    first = forward.draw(hidden, uniforms.gather(0, 2), settings, state, after_history)[0]
+    # Draw each path's first token from the history's hidden state, and the others in a loop.
+    paths_state, paths_span = empty_state("predictor", paths, predictor.suffix), Span(None, prefix_length, zero)
+    first_tokens = forward.draw(hidden, uniforms.gather(0, 2), settings, paths_state, paths_span)[0]
 
-    def tensors(caches: list[Cache]) -> list[Value]:
-        return [part for cache in caches for part in (cache.keys, cache.values)]
-
-    def step(turn: Value, carried: list[Value]) -> list[Value]:
-        drawn, *parts = carried
-        suffix = [
-            cache._replace(keys=keys, values=values, capacity=turn.unsqueeze(0))
-            for cache, keys, values in zip(state.suffix, parts[::2], parts[1::2], strict=True)
+    def step(index: Value, carried: list[Value]) -> list[Value]:
+        """Read token number `index`, and draw the next. The loop carries the tokens so far, then the caches."""
+        drawn, *cache_tensors = carried
+        caches = [
+            cache._replace(keys=keys, values=values, capacity=index.unsqueeze(0))
+            for cache, keys, values in zip(paths_state.suffix, cache_tensors[::2], cache_tensors[1::2], strict=True)
         ]
-        now, stamps = state._replace(suffix=suffix), future.gather(turn.unsqueeze(0), 1)
-        hidden = forward.predict(drawn.slice(2, -1), stamps, None, now, Span(None, prefix_length, each(turn)))
-        new = forward.draw(
-            hidden, uniforms.gather(turn + 1, 2), settings, now, Span(None, prefix_length, each(turn + 1))
-        )[0]
-        return [concat([drawn, new], 2), *tensors(suffix)]
+        state, stamps = paths_state._replace(suffix=caches), future_stamps.gather(index.unsqueeze(0), 1)
+        hidden = forward.predict(drawn.slice(2, -1), stamps, None, state, Span(None, prefix_length, per_series(index)))
+        numbers = uniforms.gather(index + 1, 2)
+        new_tokens = forward.draw(hidden, numbers, settings, state, Span(None, prefix_length, per_series(index + 1)))[0]
+        return [concat([drawn, new_tokens], 2), *_cache_tensors(state.suffix)]
 
-    drawn = loop(horizon - 1, [first, *tensors(state.suffix)], step)[0]
-    sampled = forward.decode(drawn, empty("decoder", paths, decoder.suffix), after_history)
-    closes = (scaling.column(last, CLOSE) for last in (bars.slice(1, -1), rebuilt))
-    return {"paths": scaling.finish_paths(sampled, stats, *closes), "clipped": scaling.last_close_clipped(bars, stats)}
+    drawn = loop(horizon - 1, [first_tokens, *_cache_tensors(paths_state.suffix)], step)[0]
+
+    # Turn the tokens into prices.
+    sampled = forward.decode(drawn, empty_state("decoder", paths, decoder.suffix), paths_span)
+    last_close, rebuilt_close = scaling.column(bars.slice(1, -1), CLOSE), scaling.column(rebuilt_last_bar, CLOSE)
+    return {
+        "paths": scaling.finish_paths(sampled, stats, last_close, rebuilt_close),
+        "clipped": scaling.last_close_clipped(bars, stats),
+    }
+
+
+def _cache_tensors(caches: list[OnnxCache]) -> list[Value]:
+    return [tensor for cache in caches for tensor in (cache.keys, cache.values)]

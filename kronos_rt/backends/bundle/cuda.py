@@ -1,4 +1,4 @@
-"""The little of CUDA's runtime that running a TensorRT engine takes: memory, a stream and graphs."""
+"""The parts of CUDA's runtime that a TensorRT engine needs: memory, a stream and graphs."""
 
 import ctypes
 import weakref
@@ -8,40 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from kronos_rt.backends.bundle.stages import Buffer
+from kronos_rt.backends.bundle.runner import DeviceBuffer
 from kronos_rt.errors import BackendError
 
 
 def runtime() -> Any:
-    try:
-        from cuda.bindings import runtime
-    except ImportError as error:
-        raise BackendError("running TensorRT needs cuda-bindings: pip install 'kronos-rt[tensorrt]'") from error
+    """Return the module `cuda.bindings.runtime`, or raise an ImportError if cuda-bindings is not installed."""
+    from cuda.bindings import runtime
+
     return runtime
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    """The function's result, if it has one and did not fail."""
+    """Call a function of CUDA's runtime, and return its result if it has one. A failure raises a BackendError."""
     api = runtime()
     try:
         status, *results = getattr(api, name)(*arguments)
-    except RuntimeError as error:  # a library that can't be loaded
+    except RuntimeError as error:  # The bindings raise this when they can't load CUDA's library.
         raise BackendError(f"CUDA can't be used: {error}") from error
     if status != api.cudaError_t.cudaSuccess:
-        api.cudaGetLastError()  # or the next library to ask would take it for its own
+        api.cudaGetLastError()  # This clears the error, which another library would otherwise take for its own.
         raise BackendError(f"CUDA's {name} failed with {status.name}")
     return results[0] if results else None
 
 
 def has_gpu() -> bool:
+    """Return whether cuda-bindings is installed and finds a GPU."""
     try:
         return bool(_call("cudaGetDeviceCount"))
-    except BackendError:
+    except (BackendError, ImportError):
         return False
 
 
 class _Owned:
-    """A handle that is released when the last user drops it."""
+    """A CUDA handle. The function named `release` is called on it when this object is dropped."""
 
     def __init__(self, handle: Any, release: str) -> None:
         self.handle = handle
@@ -49,24 +49,40 @@ class _Owned:
 
 
 class Gpu:
-    """One device and a stream on it. Its methods are called inside `current`."""
+    """One GPU, and a CUDA stream on it.
+
+    Call its methods inside `with gpu.current()`. They raise a BackendError if CUDA fails.
+
+    Args:
+        index: the GPU's number.
+
+    Attributes:
+        name: the GPU's model and compute capability.
+        stream: the stream's handle.
+
+    Raises:
+        BackendError: if there is no such GPU.
+        ImportError: if cuda-bindings is not installed.
+    """
 
     def __init__(self, index: int) -> None:
         self._index, self._api = index, runtime()
         if not has_gpu():
             raise BackendError("TensorRT needs an NVIDIA GPU and its driver, and CUDA finds none")
-        if index >= (count := _call("cudaGetDeviceCount")):
+        count = _call("cudaGetDeviceCount")
+        if index >= count:
             raise BackendError(f"there is no device cuda:{index}: CUDA finds {count}")
         with self.current():
             properties = _call("cudaGetDeviceProperties", index)
             stream = _call("cudaStreamCreateWithFlags", self._api.cudaStreamNonBlocking)
         name = properties.name.partition(b"\0")[0].decode(errors="replace")
         self.name = f"{name} sm{properties.major}{properties.minor}"
-        self._stream, self.stream = _Owned(stream, "cudaStreamDestroy"), int(stream)
+        self.stream = int(stream)
+        self._stream_owner = _Owned(stream, "cudaStreamDestroy")
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """The device is a setting of each thread, and the host's own is put back."""
+        """Make this GPU the calling thread's current device, and restore the earlier one afterwards."""
         before = _call("cudaGetDevice")
         _call("cudaSetDevice", self._index)
         try:
@@ -75,31 +91,34 @@ class Gpu:
             if before != self._index:
                 _call("cudaSetDevice", before)
 
-    def zeros(self, size: int) -> Buffer:
+    def zeros(self, size: int) -> DeviceBuffer:
+        """Return `size` bytes on the GPU, and enqueue setting them to zero."""
         memory = _Owned(int(_call("cudaMalloc", size)), "cudaFree")
         _call("cudaMemsetAsync", memory.handle, 0, size, self.stream)
-        return Buffer(memory.handle, memory)
+        return DeviceBuffer(memory.handle, memory)
 
     def pinned(self, size: int) -> np.ndarray:
-        """Bytes on the host that a graph can copy to and from."""
+        """Return `size` bytes of page-locked host memory, which a CUDA graph can copy to and from."""
         memory = _Owned(int(_call("cudaMallocHost", size)), "cudaFreeHost")
         block: Any = (ctypes.c_uint8 * size).from_address(memory.handle)
-        block.owner = memory
+        block.owner = memory  # The array holds the block, so the memory lasts as long as the array.
         return np.frombuffer(block, np.uint8)
 
     def copy(self, target: int, source: int, size: int) -> None:
+        """Enqueue a copy of `size` bytes from address `source` to address `target`, on the host or the GPU."""
         _call("cudaMemcpyAsync", target, source, size, self._api.cudaMemcpyKind.cudaMemcpyDefault, self.stream)
 
     def wait(self) -> None:
+        """Block until the stream has done all of its work."""
         _call("cudaStreamSynchronize", self.stream)
 
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
-        """A function that enqueues the same work as one graph. Capturing runs nothing."""
-        # Thread-local, so that the host's other threads may go on using CUDA.
+        """Return a function that launches the work of `enqueue` as one CUDA graph. Capturing runs nothing."""
+        # The capture is thread-local, so that the program's other threads may go on using CUDA.
         _call("cudaStreamBeginCapture", self.stream, self._api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
         try:
             enqueue()
         finally:
             graph = _Owned(_call("cudaStreamEndCapture", self.stream), "cudaGraphDestroy")
-        ready = _Owned(_call("cudaGraphInstantiate", graph.handle, 0), "cudaGraphExecDestroy")
-        return lambda: _call("cudaGraphLaunch", ready.handle, self.stream)
+        executable = _Owned(_call("cudaGraphInstantiate", graph.handle, 0), "cudaGraphExecDestroy")
+        return lambda: _call("cudaGraphLaunch", executable.handle, self.stream)

@@ -7,21 +7,41 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST, GRAPH_FILES, OPSET, WEIGHTS, Signature, Stage, signature
+from kronos_rt.backends.bundle.layout import (
+    BUNDLE_MANIFEST,
+    GRAPH_FILES,
+    OPSET,
+    WEIGHTS,
+    Signature,
+    Stage,
+    TensorSpec,
+    signature,
+)
 from kronos_rt.engine.stages import Model
 from kronos_rt.errors import ModelError
+from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig
 from kronos_rt.model.storage import write_json
 
 KIND = "kronos-rt bundle"
-FORMAT_VERSION = 1
+FORMAT = StoredFormat(version=1, error=ModelError)
 FILES = (WEIGHTS, *GRAPH_FILES.values())
 _REPLACE = "Copy the bundle again, or export it again."
-_SPARE_HISTORY = 128  # a session's room is rounded up, and a stream leaves positions free
+# The encoder's caches may be longer than the lookback: a capacity is rounded up, and a stream keeps positions free.
+_SPARE_HISTORY = 128
 
 
 class Limits(NamedTuple):
-    batch: int  # series in one call of a stage; more take several calls
+    """The most that a bundle can be asked for.
+
+    Attributes:
+        batch: series in one call of a stage graph. More take several calls.
+        paths: paths for each series.
+        horizon: bars ahead.
+        lookback: bars of history.
+    """
+
+    batch: int
     paths: int
     horizon: int
     lookback: int
@@ -29,51 +49,73 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `bundle.json`.
+
+    Attributes:
+        model: the exported model, apart from its weights.
+        format: "onnx" or "tensorrt".
+        precision: "float32" or "float16".
+        limits: the most that the bundle can be asked for.
+        source: the "model", "tokenizer" and "revision" that were exported. A folder is named relative to the bundle.
+        built_with: the versions of the libraries that made it, by name.
+        files: what `describe` gave for each file, by name.
+    """
+
     model: Model
     format: str
     precision: str
     limits: Limits
-    source: Mapping[str, str | None]  # model, tokenizer and revision; a folder is named from the bundle's
+    source: Mapping[str, str | None]
     built_with: Mapping[str, str]
-    files: Mapping[str, Mapping[str, Any]]  # as `describe` gives them
+    files: Mapping[str, Mapping[str, Any]]
 
     def signature(self, graph: str) -> Signature:
+        """Return the inputs and outputs of `graph`, which is a key of GRAPH_FILES."""
         return signature(self.model, self.precision, graph)
 
     def capacity(self, stage: Stage) -> int:
-        """The most positions that the stage's own caches can be asked to hold."""
-        if stage.of_paths:
+        """Return the most positions that the caches which `stage` writes can be asked to hold."""
+        if stage.is_suffix:
             return self.limits.horizon
         return self.limits.lookback + _SPARE_HISTORY if stage.stack == "encoder" else self.model.context
 
     def content(self) -> dict[str, Any]:
-        graphs = {
-            file: {
-                side: {name: f"{dtype}[{', '.join(map(str, shape))}]" for name, (dtype, shape) in tensors.items()}
-                for side, tensors in self.signature(graph)._asdict().items()
-            }
-            for graph, file in GRAPH_FILES.items()
-        }
-        head = {"kind": KIND, "version": FORMAT_VERSION, "opset": OPSET}
+        """Return the JSON object to store, without its checksum."""
+        graphs = {}
+        for graph, file in GRAPH_FILES.items():
+            inputs, outputs = self.signature(graph)
+            graphs[file] = {"inputs": _spelled_out(inputs), "outputs": _spelled_out(outputs)}
+        head = FORMAT.stamp({"kind": KIND, "opset": OPSET})
         return head | asdict(self) | {"limits": self.limits._asdict(), "graphs": graphs}
 
 
+def _spelled_out(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
+    return {name: f"{dtype}[{', '.join(map(str, shape))}]" for name, (dtype, shape) in specs.items()}
+
+
 def checksum(content: Mapping[str, Any]) -> str:
+    """Return the SHA-256 of the JSON object `content`, which does not depend on the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def describe(file: Path) -> dict[str, Any]:
+    """Return the size and the SHA-256 of `file`, or raise an OSError if it can't be read."""
     with file.open("rb") as opened:
         return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(opened, "sha256").hexdigest()}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write `manifest`, with its checksum, as the `bundle.json` of `folder`."""
     content = manifest.content()
     write_json(folder / BUNDLE_MANIFEST, content | {"checksum": checksum(content)})
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest, once it and every file that it lists are found whole."""
+    """Return the manifest of the bundle in `folder`, after checking it and every file that it lists.
+
+    Raises:
+        ModelError: if a file is missing or damaged, or a later release wrote the bundle.
+    """
     file = folder / BUNDLE_MANIFEST
     try:
         content = json.loads(file.read_bytes())
@@ -81,18 +123,16 @@ def read_manifest(folder: Path) -> Manifest:
         raise ModelError(f"{file} is truncated, damaged or unreadable ({error}). {_REPLACE}") from error
     if not isinstance(content, dict) or content.get("kind") != KIND:
         raise ModelError(f"{file} is not the manifest of a bundle that `kronos-rt export` made.")
-    if isinstance(version := content.get("version"), int) and version > FORMAT_VERSION:
-        raise ModelError(
-            f"{file} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade kronos-rt."
-        )
-    if content.pop("checksum", None) != checksum(content):
+    FORMAT.check(content, file)
+    stored_checksum = content.pop("checksum", None)
+    if stored_checksum != checksum(content):
         raise ModelError(f"{file} was edited or damaged: its checksum does not match. {_REPLACE}")
     for name in FILES:
         _check_file(folder / name, content["files"][name])
     model = content["model"]
     model |= {"predictor": PredictorConfig(**model["predictor"]), "tokenizer": TokenizerConfig(**model["tokenizer"])}
-    plain = {key: content[key] for key in ("format", "precision", "source", "built_with", "files")}
-    return Manifest(model=Model(**model), limits=Limits(**content["limits"]), **plain)
+    unchanged = {key: content[key] for key in ("format", "precision", "source", "built_with", "files")}
+    return Manifest(model=Model(**model), limits=Limits(**content["limits"]), **unchanged)
 
 
 def _check_file(file: Path, expected: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from kronos_rt.backends.bundle import cuda
 from kronos_rt.backends.bundle.engine import BundleEngine
 from kronos_rt.backends.bundle.manifest import Manifest, read_manifest
 from kronos_rt.backends.bundle.ort import CUDA, OnnxRunner, import_onnxruntime
-from kronos_rt.backends.bundle.stages import BundleStages, Runner
+from kronos_rt.backends.bundle.stages import BundleStages
 from kronos_rt.backends.bundle.trt_runner import TensorRtRunner
 from kronos_rt.errors import BackendError, OptionError
 
@@ -19,6 +19,21 @@ log = logging.getLogger("kronos_rt")
 def open_bundle(
     folder: Path, backend: str, device: str, precision: str, max_context: int | None, threads: int
 ) -> BundleEngine:
+    """Open an engine on an exported bundle.
+
+    Args:
+        folder: the bundle.
+        backend: "auto", "onnx" or "tensorrt".
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        precision: the bundle's own, or "float32". That is `load`'s default, so it accepts any bundle.
+        max_context: a context length up to the bundle's, or None for the bundle's.
+        threads: the number of threads of ONNX Runtime on the CPU.
+
+    Raises:
+        OptionError: if the bundle can't meet an option.
+        ModelError: if the bundle is damaged, or a later release wrote it.
+        BackendError: if the library or the device is missing, or can't load the graphs.
+    """
     manifest = read_manifest(folder)
     context = manifest.model.context
     if backend not in ("auto", "onnx", "tensorrt"):
@@ -27,27 +42,35 @@ def open_bundle(
         )
     if backend == "tensorrt" and manifest.format != "tensorrt":
         raise OptionError(f"{folder} was not exported for backend 'tensorrt': export it again with --format tensorrt")
-    if precision not in ("float32", manifest.precision):  # float32 is what arrives when nothing is asked
+    if precision not in ("float32", manifest.precision):
         raise OptionError(f"{folder} was exported in {manifest.precision}: export it again for precision {precision!r}")
     if max_context is not None and not (isinstance(max_context, Integral) and 1 <= max_context <= context):
         raise OptionError(f"max_context must be from 1 to the {context} that {folder} has, not {max_context!r}")
-    named = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", device)
-    if not named or (backend, device) == ("tensorrt", "cpu"):
+    parsed = re.fullmatch(r"auto|cpu|cuda(?::(?P<index>\d+))?", device)
+    if not parsed or (backend == "tensorrt" and device == "cpu"):
         raise OptionError(f"backend {backend!r} can't run a bundle on device {device!r}")
-    backend, runner = _runner(folder, manifest, backend, device, int(named[1] or 0), threads)
-    return BundleEngine(BundleStages(manifest, runner, int(max_context or context)), backend)
+
+    gpu_index, context = int(parsed["index"] or 0), int(max_context or context)
+    if _uses_tensorrt(folder, manifest, backend, device):
+        return BundleEngine(BundleStages(manifest, TensorRtRunner(folder, manifest, gpu_index), context), "tensorrt")
+    return BundleEngine(BundleStages(manifest, _onnx_runner(folder, device, gpu_index, threads), context), "onnx")
 
 
-def _runner(folder: Path, manifest: Manifest, backend: str, device: str, gpu: int, threads: int) -> tuple[str, Runner]:
-    if manifest.format == "tensorrt" and backend != "onnx" and device != "cpu":
-        if (backend, device) != ("auto", "auto") or cuda.has_gpu():
-            return "tensorrt", TensorRtRunner(folder, manifest, gpu)
+def _uses_tensorrt(folder: Path, manifest: Manifest, backend: str, device: str) -> bool:
+    if manifest.format != "tensorrt" or backend == "onnx" or device == "cpu":
+        return False
+    if backend == "auto" and device == "auto" and not cuda.has_gpu():
         log.warning("TensorRT has no GPU here, so %s runs on ONNX Runtime", folder)
+        return False
+    return True
+
+
+def _onnx_runner(folder: Path, device: str, gpu_index: int, threads: int) -> OnnxRunner:
     if device.startswith("cuda"):
-        return "onnx", OnnxRunner(folder, gpu, threads)
+        return OnnxRunner(folder, gpu_index, threads)
     if device == "auto" and CUDA in import_onnxruntime().get_available_providers():
         try:
-            return "onnx", OnnxRunner(folder, gpu, threads)
+            return OnnxRunner(folder, gpu_index, threads)
         except BackendError as error:
             log.warning("running on the CPU: %s", error)
-    return "onnx", OnnxRunner(folder, None, threads)
+    return OnnxRunner(folder, None, threads)

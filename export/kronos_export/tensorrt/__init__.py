@@ -1,0 +1,1 @@
+"""Adding TensorRT engines to a bundle at export."""

@@ -9,7 +9,7 @@ from kronos_export.onnx.writer import WeightFile, to_model
 from kronos_kernels.reference import ReferenceKernels
 from kronos_rt.backends.bundle.layout import WEIGHTS
 from kronos_rt.backends.bundle.ort import open_session
-from tests.kernels.cases import CASES, assert_matches, attention, evaluate
+from tests.kernels.cases import CASES, assert_matches, attention, evaluate, take_and_put
 
 
 class WithoutSpares(OnnxKernels):
@@ -20,7 +20,7 @@ class WithoutSpares(OnnxKernels):
 
 
 # Token buffers stay on the host, so a graph has no operations on them.
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith(("tape", "buffer"))])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.func is not take_and_put])
 def test_equals_the_reference_set(name, tmp_path):
     case = CASES[name]
     results = case(WithoutSpares() if case.func is attention else OnnxKernels(), np.random.default_rng(0))()

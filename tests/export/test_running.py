@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -62,9 +63,12 @@ def test_streams(onnx_engine, cpu_engine):
 
 def test_paths_in_chunks_and_embeddings(bundle, cpu_engine):
     engine = open_engine(bundle, device="cpu", threads=1)
-    engine.budget = 400_000  # the last chunk has fewer paths than the caches hold
-    assert_equal_engines(engine, cpu_engine, [30, 20], 6, paths=37, samplings=[Sampling()])
-    assert 1 < engine._idle[-1].room.paths < 37
+    engine.budget = 400_000
+    with mock.patch.object(engine.stages, "draw", wraps=engine.stages.draw) as draw:
+        assert_equal_engines(engine, cpu_engine, [30, 20], 6, paths=37, samplings=[Sampling()])
+    # There are several chunks, and the last has fewer paths than the caches hold.
+    paths_at_once = [call.args[0].shape[1] for call in draw.call_args_list]
+    assert paths_at_once[-1] < max(paths_at_once) < 37
     windows = [window(lookback, 0, lookback) for lookback in (1, 19, 20, 45)]
     np.testing.assert_allclose(engine.embed(windows), cpu_engine.embed(windows), atol=1e-5)
 

@@ -18,6 +18,17 @@ def test_forecast(benchmark, beside, small):
     beside(HEADLINE)
 
 
+@pytest.mark.benchmark(group="two shapes")
+@pytest.mark.parametrize("order", ["separately", "in turn"])
+def test_two_shapes(benchmark, order):
+    """Neither shape fits in the other's session. One runtime should serve both as fast as two runtimes do."""
+    first = kronos_rt.load("demo", backend="cpu")
+    second = first if order == "in turn" else kronos_rt.load("demo", backend="cpu")
+    long_history = calls.forecast_call(first, Case(400, 2, 4))
+    many_paths = calls.forecast_call(second, Case(60, 4, 16))
+    benchmark.pedantic(lambda: (long_history(), many_paths()), rounds=100, warmup_rounds=2)
+
+
 def test_compat(benchmark, beside, small_folder):
     modules = compat.Kronos.from_pretrained(small_folder), compat.KronosTokenizer.from_pretrained(small_folder)
     call = calls.predictor_call(compat.KronosPredictor(*modules, device="cpu"), HEADLINE)

@@ -1,1 +1,1 @@
-"""Folded weights, caches, the forward pass, the rollout and the backends."""
+"""The forward pass, sessions and their pools, the rollout and the prefix cache."""

@@ -1,56 +1,101 @@
-"""The few sizes to which shapes are padded where recording a pass is dear, so that one graph serves many calls.
+"""Padding shapes to a few sizes, so that one recorded graph serves many calls where recording is expensive.
 
 Padding repeats the last entry. A repeated series writes the same values to the same slot, so it disturbs no other.
-Extra paths and positions land where nothing live is: past the paths asked for, and past the last position.
+Extra paths and positions are written where nothing is read: past the paths asked for, and past the last position.
 """
 
 from bisect import bisect_left
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+PassName = Literal["encode", "prefill", "decode_history", "step", "decode_paths"]
+
+
+class PassShape(NamedTuple):
+    """How much one pass computes: S, N and T of `kronos_kernels.api`."""
+
+    series: int
+    paths: int
+    positions: int
+
 
 class Buckets(NamedTuple):
-    """Ascending sizes. The last is all that a session holds, so a call of its full size is not padded."""
+    """The sizes to which one axis is padded, in ascending order. The last is the most that a session holds."""
 
     sizes: list[int]
 
-    def above(self, size: int) -> int:
+    def round_up(self, size: int) -> int:
+        """Return the smallest bucket that holds `size`."""
         return self.sizes[bisect_left(self.sizes, size)]
 
-    def spans(self) -> list[tuple[int, int]]:
-        """The least and the most size of each rung, largest first."""
-        return [(below + 1, rung) for below, rung in pairwise([0, *self.sizes])][::-1]
+    def ranges(self) -> list[tuple[int, int]]:
+        """Return the smallest and the largest size that each bucket serves, largest bucket first."""
+        return [(below + 1, size) for below, size in pairwise([0, *self.sizes])][::-1]
 
     @property
-    def slack(self) -> int:
-        """The most padding."""
-        return max(most - least for least, most in self.spans())
+    def max_padding(self) -> int:
+        """The most that rounding up adds to a size."""
+        return max(largest - smallest for smallest, largest in self.ranges())
 
 
 def _up_to(most: int, sizes: list[int]) -> Buckets:
     return Buckets([*sorted({size for size in sizes if size < most}), most])
 
 
-def _doubled(*sizes: int) -> list[int]:
+def _doublings(*sizes: int) -> list[int]:
     return [size << times for size in sizes for times in range(31)]
 
 
-def of_series(most: int) -> Buckets:
-    return _up_to(most, _doubled(1, 3))
+def series_buckets(most: int) -> Buckets:
+    """Return the buckets for up to `most` series: 1, 2, 3, 4, 6, 8, 12 and so on."""
+    return _up_to(most, _doublings(1, 3))
 
 
-def of_paths(most: int) -> Buckets:
-    return _up_to(most, [1, 4, *_doubled(16)])
+def path_buckets(most: int) -> Buckets:
+    """Return the buckets for up to `most` paths: 1, 4, 16, 32, 64 and so on."""
+    return _up_to(most, [1, 4, *_doublings(16)])
 
 
-def of_positions(most: int) -> Buckets:
-    return _up_to(most, [1, 16, 32, 64, 128, 192, *_doubled(256, 320, 384, 448)])
+def position_buckets(most: int) -> Buckets:
+    """Return the buckets for up to `most` positions. From 256 on there are four for each doubling."""
+    return _up_to(most, [1, 16, 32, 64, 128, 192, *_doublings(256, 320, 384, 448)])
+
+
+class SessionBuckets:
+    """The buckets of every axis of one session.
+
+    Args:
+        series: the most series that the session holds.
+        paths: the most paths of each series.
+        history: the most positions that the encoder reads.
+        window: the most positions of history that the predictor and the decoder read.
+        horizon: the most positions of a path.
+    """
+
+    def __init__(self, series: int, paths: int, history: int, window: int, horizon: int) -> None:
+        self.series = series_buckets(series)
+        self.paths = path_buckets(paths)
+        self.history = position_buckets(history)
+        self.window = position_buckets(window)
+        self.horizon = position_buckets(horizon)
+        self._positions: dict[PassName, Buckets] = {
+            "encode": self.history,
+            "prefill": self.window,
+            "decode_history": self.window,
+            "step": self.horizon,
+            "decode_paths": self.horizon,
+        }
+
+    def round_up(self, name: PassName, shape: PassShape) -> PassShape:
+        """Return the shape to which the pass `name` pads `shape`. A pass of no positions keeps none."""
+        positions = self._positions[name].round_up(shape.positions) if shape.positions else 0
+        return PassShape(self.series.round_up(shape.series), self.paths.round_up(shape.paths), positions)
 
 
 def padded(array: np.ndarray, *sizes: int) -> np.ndarray:
-    """With its leading axes grown to `sizes`."""
+    """Return `array` with its leading axes grown to `sizes`, by repeating the last entry of each."""
     for axis, size in enumerate(sizes):
         if size > array.shape[axis]:
             array = array.take(np.arange(size), axis, mode="clip")

@@ -1,51 +1,56 @@
 """The engine: windows in, sampled futures out."""
 
 import contextlib
-import logging
-import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from kronos_kernels.api import CALENDAR_SIZES
-from kronos_rt.engine import planning, rollout
-from kronos_rt.engine.graph_cache import OutOfMemoryError
+from kronos_rt.engine import rollout
 from kronos_rt.engine.job import Rollout, Sampling, Window
-from kronos_rt.engine.session import Capacity, Session
+from kronos_rt.engine.planning import Planner, even_part, longest_first
+from kronos_rt.engine.pool import PoolPolicy, SessionPool
+from kronos_rt.engine.recovery import ShrinkingBudget
+from kronos_rt.engine.session import Capacity, PassObserver, Session
 from kronos_rt.engine.stages import Stages
+from kronos_rt.engine.warmup import WarmSession, WarmSessions, record_buckets
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.model.config import BAR_WIDTH
 
-MAX_LOOKBACK = 65_536  # the encoder attends over the whole history, at a cost that grows with its square
-_IDLE_SESSIONS = 4
+MAX_LOOKBACK = 65_536  # The encoder attends over the whole history, at a cost that grows with its square.
 
-log = logging.getLogger("kronos_rt")
 Result = TypeVar("Result")
-
-
-class _Warm(NamedTuple):
-    """A session with every bucket recorded."""
-
-    jobs: Capacity  # the largest that it serves, if need be in chunks
-    session: Session
-    turn: threading.Lock
+# It takes a session, the indices of a chunk's series, and the number of paths to roll out at a time.
+_ChunkFunction = Callable[[Session, list[int], int], Result]
 
 
 class Engine:
-    """Safe to call from many threads and after a fork: each call takes a session of its own, and there is no lock.
+    """A model on a backend, which runs jobs of any size within a memory budget.
 
-    On a GPU, calls within the shapes of a warm-up take turns at its session instead, as they would at the card.
+    It is safe to call from many threads and after a fork: each call takes a session of its own, and there is no lock.
+    On a GPU, calls within the shapes of a warm-up take turns at its session instead, as they would at the GPU itself.
+
+    Args:
+        stages: the model on a backend.
+        backend: the backend's name.
+        policy: what the backend's caches allow the session pool to do, if it differs from our own kernels.
+
+    Attributes:
+        budget: the bytes that one call may take. The idle sessions together keep within it too.
+        max_lookback: the longest history that it accepts.
     """
 
-    def __init__(self, stages: Stages, backend: str) -> None:
+    def __init__(self, stages: Stages, backend: str, policy: PoolPolicy | None = None) -> None:
         self.stages, self.backend, self.model = stages, backend, stages.model
         self.name, self.context, self.label = self.model.name, self.model.context, self.model.label
         self.max_lookback = MAX_LOOKBACK
         self.budget = stages.memory.budget.bytes
-        self._idle: deque[Session] = deque(maxlen=_IDLE_SESSIONS)
-        self._warm: list[_Warm] = []
+        self._observers: list[PassObserver] = []
+        self.planner = Planner(self.model, stages.memory.budget.rows)
+        self.pool = SessionPool(stages, self.planner, policy or PoolPolicy(), self._observers)
+        self.warm_sessions = WarmSessions()
 
     def forecast(
         self,
@@ -54,35 +59,62 @@ class Engine:
         sampling: Sampling,
         progress: rollout.Progress | None = None,
     ) -> Rollout:
-        """A path for each of uniforms[series, paths, horizon, 2]. `progress` counts the tokens drawn."""
+        """Sample futures of each window.
+
+        Args:
+            windows: the histories, which may differ in length.
+            uniforms: the random numbers [series, paths, horizon, 2], whose shape says how much to sample.
+            sampling: how each token is drawn.
+            progress: it is called after each step, with the number of tokens just drawn.
+
+        Returns:
+            The paths, in the order of `windows`.
+
+        Raises:
+            OptionError: if a lookback or the horizon is out of range.
+            DataError: if a window's bars or stamps are malformed.
+            OutOfMemoryError: if the device can't hold one path of one series.
+        """
         _, paths, horizon, _ = uniforms.shape
 
-        def run(session: Session, chunk: list[int], at_once: int) -> Rollout:
-            return self._run(session, [windows[i] for i in chunk], uniforms[chunk], at_once, sampling, progress)
+        def forecast_chunk(session: Session, chunk: list[int], paths_at_once: int) -> Rollout:
+            return self._run(session, [windows[i] for i in chunk], uniforms[chunk], paths_at_once, sampling, progress)
 
-        return rollout.gather(self._in_chunks(self._checked_lengths(windows, horizon), paths, horizon, run))
+        lengths = self._checked_lengths(windows, horizon)
+        return rollout.gather(self._in_chunks(lengths, paths, horizon, forecast_chunk))
 
     def embed(self, windows: Sequence[Window]) -> np.ndarray:
-        """The predictor's last hidden state, float32 [series, width]."""
+        """Return the predictor's last hidden state for each of `windows`, as float32 [series, width].
 
-        def run(session: Session, chunk: list[int], _: int) -> np.ndarray:
-            self._read(session, [windows[i] for i in chunk])
+        It raises the same errors as `forecast`.
+        """
+
+        def embed_chunk(session: Session, chunk: list[int], paths_at_once: int) -> np.ndarray:
+            self._prefill(session, [windows[i] for i in chunk])
             return session.memory.read(session.hidden[: len(chunk)])[:, 0, 0]
 
         hidden = np.empty((len(windows), self.model.predictor.d_model), np.float32)
-        for chunk, rows in self._in_chunks(self._checked_lengths(windows, 0), 1, 1, run):
+        for chunk, rows in self._in_chunks(self._checked_lengths(windows, 0), 1, 1, embed_chunk):
             hidden[chunk] = rows
         return hidden
 
     def score(self, window: Window, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, Rollout]:
-        """Teacher forcing: follow tokens [paths, horizon, 2] instead of sampling, to compare backends.
+        """Follow given tokens instead of sampling (teacher forcing), so that backends can be compared.
 
-        Returns the history's tokens [lookback, 2], the coarse and fine logits [paths, horizon, V], and the rollout.
+        It raises the same errors as `forecast`.
+
+        Args:
+            window: one history.
+            tokens: the paths to follow, [paths, horizon, 2].
+
+        Returns:
+            The history's tokens [lookback, 2], the coarse and the fine logits [paths, horizon, V], and the rollout.
         """
         paths, horizon, _ = tokens.shape
         (length,) = self._checked_lengths([window], horizon)
-        session = Session(self.stages, Capacity(1, paths, int(length), horizon), keep_logits=True)
-        # At a boundless temperature all tokens are as likely, so a number picks the token in whose share it lies.
+        capacity = Capacity(1, paths, int(length), horizon)
+        session = Session(self.stages, capacity, keep_logits=True, observers=self._observers)
+        # At a huge temperature all tokens are equally likely, so the middle of a token's share of [0, 1) draws it.
         config = self.model.predictor
         uniforms = ((tokens + 0.5) / [2**config.s1_bits, 2**config.s2_bits]).astype(np.float32)
         result = self._run(session, [window], uniforms[None], paths, Sampling(temperature=1e30), None)
@@ -90,78 +122,92 @@ class Engine:
         return history[0, :length], coarse[:paths, :horizon], fine[:paths, :horizon], result
 
     def warmup(self, *, series: int, lookback: int, horizon: int, paths: int) -> None:
-        """Allocate and record what a forecast of this size needs; on a GPU, any smaller one too, and for good."""
-        window = Window(np.zeros((lookback, BAR_WIDTH), np.float32), np.zeros((lookback + horizon, 5), np.int32))
-        jobs, lengths = (
-            Capacity(series, paths, lookback, horizon),
-            self._checked_lengths([window], horizon).repeat(series),
-        )
-        if self.stages.memory.budget.buckets and not self._warm_for(jobs):
-            self._idle.clear()
+        """Allocate and record what a forecast of this size needs.
 
-            def prepare(budget: int) -> Session:
-                _, room = next(planning.chunks(self.model, budget, lengths, paths, horizon))
-                session = Session(self.stages, room)
-                session.record_all(smaller=True, slides=lookback + horizon - 1 > self.context)
-                return session
+        On a GPU this covers every smaller forecast too, and lasts as long as the engine. It raises the same errors as
+        `forecast`.
 
-            session = self._shrinking(prepare, lambda: lengths, paths, horizon)
-            # One that a larger warm-up covers is let go.
-            self._warm = [*(w for w in self._warm if not jobs.holds(w.jobs)), _Warm(jobs, session, threading.Lock())]
+        Args:
+            series: the number of histories.
+            lookback: their length.
+            horizon: the length of each path.
+            paths: the number of paths of each series.
+        """
+        stamps = np.zeros((lookback + horizon, len(CALENDAR_SIZES)), np.int32)
+        window = Window(np.zeros((lookback, BAR_WIDTH), np.float32), stamps)
+        self._checked_lengths([window], horizon)
+        job = Capacity(series, paths, lookback, horizon)
+        if self.stages.memory.budget.buckets and not self.warm_sessions.find(job):
+            self.pool.clear()
+            build = partial(self._recorded_session, smaller=True, slides=lookback + horizon - 1 > self.context)
+            self.warm_sessions.add(job, ShrinkingBudget(self.budget, self.planner, self.pool).run(job, build))
         self.forecast([window] * series, np.zeros((series, paths, horizon, 2), np.float32), Sampling())
 
-    def new_session(self, room: Capacity) -> Session:
-        """A session for the caller to keep, as a stream does. On a GPU its passes are recorded at once."""
-        session = Session(self.stages, room)
-        session.record_all(smaller=False, slides=False)
+    def new_session(self, capacity: Capacity) -> Session:
+        """Return a session of `capacity` for the caller to keep, as a stream does.
+
+        On a GPU its passes are recorded at once. It raises OutOfMemoryError if the device is full.
+        """
+        return self._recorded_session(capacity, smaller=False, slides=False)
+
+    @contextlib.contextmanager
+    def observed_by(self, observer: PassObserver) -> Iterator[None]:
+        """Tell `observer` of every pass that any of this engine's sessions runs inside the block.
+
+        Each pass then waits for the device, so calls take longer than they otherwise would.
+        """
+        self._observers.append(observer)
+        try:
+            yield
+        finally:
+            self._observers.remove(observer)
+
+    def _recorded_session(self, capacity: Capacity, *, smaller: bool, slides: bool) -> Session:
+        session = Session(self.stages, capacity, observers=self._observers)
+        record_buckets(session, smaller=smaller, slides=slides)
         return session
 
-    def _warm_for(self, job: Capacity) -> _Warm | None:
-        return next((warm for warm in self._warm if warm.jobs.holds(job)), None)
-
     def _in_chunks(
-        self, lengths: np.ndarray, paths: int, horizon: int, run: Callable[[Session, list[int], int], Result]
+        self, lengths: np.ndarray, paths: int, horizon: int, run: _ChunkFunction[Result]
     ) -> list[tuple[list[int], Result]]:
-        """run(session, series' positions, paths at once) for groups of series that fit in memory."""
-        done: list[tuple[list[int], Result]] = []
-        if self._warm and (warm := self._warm_for(Capacity(len(lengths), paths, int(lengths.max(initial=0)), horizon))):
-            for chunk, room in planning.chunks_within(warm.session.room, lengths, paths):
-                with warm.turn:
-                    done.append((chunk.tolist(), run(warm.session, chunk.tolist(), room.paths)))
-            return done
-        waiting = np.ones(len(lengths), bool)
-
-        def finish(budget: int) -> None:
-            (left,) = waiting.nonzero()
-            for chunk, room in planning.chunks(self.model, budget, lengths[left], paths, horizon):
-                positions = left[chunk].tolist()
-                with self._session(room) as session:
-                    done.append((positions, run(session, positions, room.paths)))
-                del session  # or it would outlive being let go for a larger one
-                waiting[positions] = False
-
-        self._shrinking(finish, lambda: lengths[waiting], paths, horizon)
+        """Call `run` on groups of series that fit in memory, and return each group's indices with its result."""
+        if not len(lengths):
+            return []
+        waiting = longest_first(lengths)
+        if warm := self.warm_sessions.find(Capacity(len(waiting), paths, int(lengths[waiting[0]]), horizon)):
+            return self._on_warm_session(warm, waiting, paths, run)
+        budget, done = ShrinkingBudget(self.budget, self.planner, self.pool), []
+        while waiting:
+            job = Capacity(len(waiting), paths, int(lengths[waiting[0]]), horizon)
+            chunk, result = budget.run(job, partial(self._on_pooled_session, waiting, run))
+            done.append((chunk, result))
+            del waiting[: len(chunk)]
         return done
 
-    def _shrinking(
-        self, attempt: Callable[[int], Result], waiting: Callable[[], np.ndarray], paths: int, horizon: int
-    ) -> Result:
-        """attempt(budget), with ever less of it while memory runs out, down to one path of one series."""
-        budget = self.budget
-        while True:
-            try:
-                return attempt(budget)
-            except OutOfMemoryError:
-                _, room = next(planning.chunks(self.model, budget, waiting(), paths, horizon))
-                if room.slots == room.paths == 1 and not self._idle:
-                    raise
-            # Out here, the traceback has let go of the failed session.
-            self._idle.clear()
-            budget = min(budget, planning.room_bytes(self.model, room)) // 2
-            log.warning("out of memory with %d series and %d paths at once: trying fewer", room.slots, room.paths)
+    def _on_warm_session(
+        self, warm: WarmSession, waiting: list[int], paths: int, run: _ChunkFunction[Result]
+    ) -> list[tuple[list[int], Result]]:
+        """Run all the waiting series, in chunks that the warm session holds."""
+        capacity, done = warm.session.capacity, []
+        chunk_size, paths_at_once = even_part(len(waiting), capacity.slots), even_part(paths, capacity.paths)
+        for first in range(0, len(waiting), chunk_size):
+            chunk = waiting[first : first + chunk_size]
+            with warm.lock:
+                done.append((chunk, run(warm.session, chunk, paths_at_once)))
+        return done
+
+    def _on_pooled_session(
+        self, waiting: list[int], run: _ChunkFunction[Result], capacity: Capacity
+    ) -> tuple[list[int], Result]:
+        """Run as many of the first waiting series as `capacity` holds."""
+        chunk = waiting[: capacity.slots]
+        session = self.pool.acquire(capacity, self.budget)
+        result = run(session, chunk, capacity.paths)
+        self.pool.release(session, self.budget)
+        return chunk, result
 
     def _checked_lengths(self, windows: Sequence[Window], horizon: int) -> np.ndarray:
-        """Kernels index raw memory, so nothing out of range may reach them."""
+        """Return the windows' lengths. Kernels index raw memory, so this refuses anything that is out of range."""
         if horizon > self.context:
             raise OptionError(f"horizon {horizon} is more than the context of {self.name}, {self.context} bars")
         for bars, stamps in windows:
@@ -175,21 +221,8 @@ class Engine:
                 raise DataError("a calendar field (minute, hour, weekday, day, month) is out of range")
         return np.array([len(window.bars) for window in windows])
 
-    @contextlib.contextmanager
-    def _session(self, room: Capacity) -> Iterator[Session]:
-        """An idle session that is large enough, with its programs and warm pages, or else a new one."""
-        for session in reversed(self._idle.copy()):
-            if session.room.holds(room):
-                with contextlib.suppress(ValueError):  # another thread was first
-                    self._idle.remove(session)
-                    break
-        else:
-            self._idle.clear()  # all are too small, and a large job shouldn't carry them along
-            session = Session(self.stages, room)
-        yield session
-        self._idle.append(session)
-
-    def _read(self, session: Session, windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray]:
+    def _prefill(self, session: Session, windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray]:
+        """Encode and prefill the windows in the session's first slots. Return those slots and the windows' lengths."""
         slots, lengths = np.arange(len(windows)), np.array([len(window.bars) for window in windows])
         rollout.encode(session, slots, np.zeros_like(slots), [window.bars for window in windows])
         rollout.prefill_window(session, slots, lengths, [window.stamps for window in windows])
@@ -200,11 +233,12 @@ class Engine:
         session: Session,
         windows: Sequence[Window],
         uniforms: np.ndarray,
-        at_once: int,
+        paths_at_once: int,
         sampling: Sampling,
         progress: rollout.Progress | None,
     ) -> Rollout:
-        slots, lengths = self._read(session, windows)
+        """Forecast windows that all fit in the session."""
+        slots, lengths = self._prefill(session, windows)
         decoded = rollout.decoded_lengths(session, lengths, uniforms.shape[2])
         rollout.decode_history(session, slots, lengths - decoded, np.zeros_like(slots), decoded)
-        return rollout.sample(session, slots, windows, uniforms, at_once, sampling, progress)
+        return rollout.sample(session, slots, windows, uniforms, paths_at_once, sampling, progress)

@@ -1,65 +1,119 @@
-"""Cutting a job to a memory budget. Chunks change no result: series and paths never see one another."""
+"""Cutting a job into chunks that fit a memory budget. This changes no result: series and paths never see each other."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
 
 import numpy as np
 
+from kronos_kernels.api import CACHE_STEP, SUFFIX_CACHE_STEP
 from kronos_rt.engine.session import Capacity
 from kronos_rt.engine.stages import Model, Stack
+from kronos_rt.model.config import PredictorConfig, TokenizerConfig
 
-_HISTORY_STEP = 64  # rooms come in steps, so that a session serves a history as it grows
-_HORIZON_STEP = 4  # kernel sets pad a cache to about this
-
-
-def _position_bytes(model: Model, *stacks: Stack) -> int:
-    return sum(2 * 4 * heads * size for stack in stacks for heads, size in model.caches(stack))
+_HISTORY_STEP = 64  # A capacity's history is a multiple of this, so that one session serves a history as it grows.
+_FLOAT_BYTES = 4
+_SCRATCH_ROUNDING = 2  # Temporary arrays lie in blocks whose sizes are powers of two, so they take up to twice as much.
 
 
-def series_bytes(model: Model, history: int) -> int:
-    """The caches of one series' history."""
-    window = min(history, model.context)
-    return history * _position_bytes(model, "encoder") + window * _position_bytes(model, "predictor", "decoder")
+def _round_up(number: int, step: int) -> int:
+    return number + -number % step
 
 
-def path_bytes(model: Model, history: int, horizon: int) -> int:
-    """The caches of one path, and its activations in the widest pass."""
-    predictor, codec = (4 * (8 * config.d_model + config.ff_dim) for config in (model.predictor, model.tokenizer))
-    slides = history + horizon - 1 > model.context
-    activations = max(predictor * (horizon if slides else 1), codec * horizon)
-    return (horizon + -horizon % _HORIZON_STEP) * _position_bytes(model, "predictor", "decoder") + activations
+def _ceil_div(number: int, divisor: int) -> int:
+    return (number + divisor - 1) // divisor
 
 
-def room_bytes(model: Model, room: Capacity) -> int:
-    return room.slots * (series_bytes(model, room.history) + room.paths * path_bytes(model, room.history, room.horizon))
+def even_part(total: int, most: int) -> int:
+    """Return the size of a part when `total` is cut into the fewest equal parts of at most `most`, or of 1."""
+    parts = _ceil_div(total, max(most, 1))
+    return _ceil_div(total, parts)
 
 
-def _even(total: int, most: int) -> int:
-    """The size of the fewest equal parts of at most `most`, and at least 1."""
-    return -(-total // -(-total // max(most, 1)))
+def longest_first(lengths: np.ndarray) -> list[int]:
+    """Return the indices of histories of these `lengths` in the order of chunks, which keeps like lengths together."""
+    return np.argsort(-lengths, kind="stable").tolist()
 
 
-def paths_at_once(model: Model, budget: int, history: int, paths: int, horizon: int) -> int:
-    left = max(budget - series_bytes(model, history), budget // 4)
-    return _even(paths, left // path_bytes(model, history, horizon))
+def _cache_bytes(model: Model, stack: Stack) -> int:
+    """The bytes of one position's keys and values, in all of a stack's caches."""
+    return _FLOAT_BYTES * sum(heads * (size + _round_up(size, CACHE_STEP)) for heads, size in model.caches(stack))
 
 
-def chunks(
-    model: Model, budget: int, lengths: np.ndarray, paths: int, horizon: int
-) -> Iterator[tuple[np.ndarray, Capacity]]:
-    """Groups of series, longest first, each with the room that it needs. Its paths go `room.paths` at a time."""
-    waiting = np.argsort(-lengths, kind="stable")
-    while len(waiting):
-        longest = int(lengths[waiting[0]])
-        history = longest + -longest % _HISTORY_STEP
-        at_once = paths_at_once(model, budget, longest, paths, horizon)
-        each = series_bytes(model, history) + at_once * path_bytes(model, longest, horizon)
-        count = _even(len(waiting), budget // each)
-        yield waiting[:count], Capacity(count, at_once, history, horizon)
-        waiting = waiting[count:]
+def _activation_bytes(config: PredictorConfig | TokenizerConfig) -> int:
+    """The bytes of one position's temporary arrays: about six of the model's width, and the feed-forward layer's."""
+    return _SCRATCH_ROUNDING * _FLOAT_BYTES * (6 * config.d_model + config.ff_dim)
 
 
-def chunks_within(room: Capacity, lengths: np.ndarray, paths: int) -> Iterator[tuple[np.ndarray, Capacity]]:
-    """As `chunks`, for a room that is already there."""
-    count = _even(len(lengths), room.slots)
-    for chunk in np.split(np.argsort(-lengths, kind="stable"), range(count, len(lengths), count)):
-        yield chunk, room._replace(paths=_even(paths, room.paths))
+class Planner:
+    """Estimates the memory of sessions, and chooses their capacity.
+
+    The temporary arrays of different passes are added up, because blocks that are too small for one pass stay allocated
+    for the pass that made them.
+
+    Args:
+        model: the model that they run.
+        rows: the most positions of history in one pass, from the kernel set's `Budget`.
+    """
+
+    def __init__(self, model: Model, rows: int) -> None:
+        self._context, self._rows = model.context, rows
+        # Each of these is in bytes for one position.
+        self._encoder_cache = _cache_bytes(model, "encoder")
+        self._window_cache = _cache_bytes(model, "predictor") + _cache_bytes(model, "decoder")
+        self._predictor_activations = _activation_bytes(model.predictor)
+        self._tokenizer_activations = _activation_bytes(model.tokenizer)
+        self._logits = _SCRATCH_ROUNDING * _FLOAT_BYTES * (2**model.predictor.s1_bits + 2**model.predictor.s2_bits)
+
+    def session_bytes(self, capacity: Capacity) -> int:
+        """Return an upper estimate of the caches and temporary arrays of a session of this `capacity`."""
+        slots, paths, history, horizon = capacity
+        return self._history_bytes(slots, history) + slots * paths * self._path_bytes(history, horizon)
+
+    def paths_at_once(self, budget: int, history: int, paths: int, horizon: int) -> int:
+        """Return how many paths of one series to roll out at a time. It is at least 1.
+
+        Args:
+            budget: the bytes that the session may take.
+            history: the length of the series' history.
+            paths: how many paths are wanted in all.
+            horizon: the length of each path.
+        """
+        # A history can't be cut. If it takes most of the budget or more, its paths still get a quarter.
+        left = max(budget - self._history_bytes(1, history), budget // 4)
+        return even_part(paths, left // self._path_bytes(history, horizon))
+
+    def capacity(self, budget: int, job: Capacity) -> Capacity:
+        """Return the capacity of the session for a job's first chunk.
+
+        Args:
+            budget: the bytes that the session may take. It gets one path of one series even if that takes more.
+            job: the number of series that are waiting, their paths, their longest history and their horizon.
+        """
+        history = _round_up(job.history, _HISTORY_STEP)
+        paths = self.paths_at_once(budget, job.history, job.paths, job.horizon)
+        series_bytes = paths * self._path_bytes(job.history, job.horizon)
+
+        def chunk_bytes(slots: int) -> int:
+            return self._history_bytes(slots, history) + slots * series_bytes
+
+        most_slots = bisect_right(range(1, job.slots + 1), budget, key=chunk_bytes)
+        return Capacity(even_part(job.slots, most_slots), paths, history, job.horizon)
+
+    def _history_bytes(self, slots: int, history: int) -> int:
+        """The caches of so many histories, and the temporary arrays of the passes that read them."""
+        history = _round_up(history, _HISTORY_STEP)
+        window = min(history, _round_up(self._context, CACHE_STEP))
+
+        def rows_in_a_pass(length: int) -> int:
+            return min(slots * length, max(self._rows, length))
+
+        caches = slots * (history * self._encoder_cache + window * self._window_cache)
+        encoding = rows_in_a_pass(history) * self._tokenizer_activations
+        prefilling = rows_in_a_pass(window) * self._predictor_activations
+        return caches + encoding + prefilling
+
+    def _path_bytes(self, history: int, horizon: int) -> int:
+        """The caches of one path, and its temporary arrays in the steps and in the decoder."""
+        slides = history + horizon - 1 > self._context
+        stepping = self._predictor_activations * (horizon if slides else 1) + self._logits
+        decoding = self._tokenizer_activations * horizon
+        return _round_up(horizon, SUFFIX_CACHE_STEP) * self._window_cache + stepping + decoding

@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kronos_rt.backends.opening import open_engine
-from kronos_rt.engine import planning
+from kronos_rt.engine.core import Engine
+from kronos_rt.engine.forward import Forward
 from kronos_rt.engine.job import Sampling, Window, draw_uniforms
 from kronos_rt.errors import KronosError
+from tests.engine.counting import CountingKernels
 from tests.engine.windows import uniforms, window
 
 
@@ -45,16 +47,34 @@ def test_uneven_batch_on_the_reference_kernels(tiny, engines):
     np.testing.assert_allclose(results[0].bars, results[1].bars, atol=1e-4)
 
 
-def test_chunks_keep_to_the_budget(engines):
-    model, lengths = engines[0].model, np.arange(1, 200)
-    chunks = list(planning.chunks(model, 2_000_000, lengths, 500, 8))
-    assert sorted(np.concatenate([chunk for chunk, _ in chunks])) == list(range(199))
-    for chunk, room in chunks:
-        each = planning.series_bytes(model, room.history) + room.paths * planning.path_bytes(model, room.history, 8)
-        assert lengths[chunk].max() <= room.history and room.slots * each < 2 * 2_000_000
+BUDGET = 4 << 20
+# series, lookback, paths, horizon
+LARGE_JOBS = {
+    "many histories": (100, 16, 1, 1),
+    "many series and paths": (12, 24, 32, 8),
+    "many paths": (1, 16, 600, 8),
+    "a sliding window": (8, 32, 32, 8),
+    "long histories": (20, 200, 2, 2),
+}
 
 
-def test_a_random_number_depends_on_its_own_place_alone():
+@pytest.mark.parametrize("name", LARGE_JOBS)
+def test_a_large_job_allocates_within_the_budget(tiny, name):
+    series, lookback, paths, horizon = LARGE_JOBS[name]
+    whole = window(lookback, horizon)
+    uneven = [whole._replace(bars=whole.bars[: lookback - i % 8]) for i in range(series)]
+
+    def peak_bytes(budget):
+        kernels = CountingKernels(1)
+        engine = Engine(Forward(tiny, kernels), "cpu")
+        engine.budget, weights = budget, kernels.live_bytes
+        engine.forecast(uneven, np.zeros((series, paths, horizon, 2), np.float32), Sampling())
+        return kernels.peak_bytes - weights
+
+    assert BUDGET / 3 < peak_bytes(BUDGET) <= BUDGET < peak_bytes(100 * BUDGET)
+
+
+def test_a_random_number_depends_on_its_own_path_and_step_alone():
     numbers = draw_uniforms(0, "AAPL", 7, 9, 5)
     np.testing.assert_array_equal(draw_uniforms(0, "AAPL", 7, 2, 3), numbers[:2, :3])
     assert len(np.unique(numbers)) == numbers.size and 0 <= numbers.min() <= numbers.max() < 1

@@ -34,7 +34,9 @@ def cut(lengths):
 
 
 def assert_same(ours, theirs):
-    for mine, wanted in zip((*ours[:2], *ours.history), (*theirs[:2], *theirs.history), strict=True):
+    np.testing.assert_array_equal(ours.bars, theirs.bars)
+    np.testing.assert_array_equal(ours.tokens, theirs.tokens)
+    for mine, wanted in zip(ours.history, theirs.history, strict=True):
         np.testing.assert_array_equal(mine, wanted)
 
 
@@ -54,31 +56,31 @@ def test_padding_changes_no_bit(engines, lengths, paths, horizon):
 
 def test_padding_leaves_other_slots_alone(engines):
     padded, plain = engines
-    resident, rng = PrefixCache(padded, 29, 2, 3), np.random.default_rng(0)
-    resident.keep(range(7))
+    cache, rng = PrefixCache(padded, 29, 2, 3), np.random.default_rng(0)
+    cache.keep(range(7))
     lengths = rng.integers(1, 30, 7)
     for _ in range(25):
         keys = rng.permutation(7)[: rng.integers(1, 8)].tolist()
         lengths[keys] = np.clip(lengths[keys] + rng.integers(-4, 7, len(keys)), 1, 29)
         job = [cut(lengths)[key] for key in keys], uniforms(len(keys), 2, 3), Sampling()
-        assert_same(resident.forecast(keys, *job), plain.forecast(*job))
+        assert_same(cache.forecast(keys, *job), plain.forecast(*job))
 
 
 def test_padding_never_passes_the_end_of_a_cache(tiny):
     """PyTorch checks every index."""
-    resident = PrefixCache(engine_of(tiny, ReferenceKernels(), True), 31, 2, 1)
-    resident.keep([0])
+    cache = PrefixCache(engine_of(tiny, ReferenceKernels(), True), 31, 2, 1)
+    cache.keep([0])
     for length in (29, 31, 14, 31):
-        assert np.isfinite(resident.forecast([0], cut([length]), uniforms(1, 2, 1), Sampling()).bars).all()
+        assert np.isfinite(cache.forecast([0], cut([length]), uniforms(1, 2, 1), Sampling()).bars).all()
 
 
 @given(st.integers(1, 65_536), st.integers(1, 65_536))
 @settings(derandomize=True, deadline=None)
 def test_a_bucket_wastes_little(size, most):
     size, most = sorted((size, most))
-    ladder = buckets.of_positions(most)
-    assert size <= ladder.above(size) <= min(size + ladder.slack, max(size + 63, size * 1.25), most)
-    assert size <= buckets.of_series(most).above(size) <= size * 1.5
+    positions = buckets.position_buckets(most)
+    assert size <= positions.round_up(size) <= min(size + positions.max_padding, max(size + 63, size * 1.25), most)
+    assert size <= buckets.series_buckets(most).round_up(size) <= size * 1.5
 
 
 def run_out_of_memory(*arguments, **options):
@@ -95,7 +97,7 @@ def no_garbage_collection():
 
 
 class SmallDevice(ReferenceKernels):
-    """Holds so many bytes of live arrays, and then fails as a card does."""
+    """Holds so many bytes of live arrays, and then fails as a GPU does."""
 
     limit, used = np.inf, 0
 
@@ -137,12 +139,12 @@ def test_a_device_too_full_for_one_path_is_a_clear_error(tiny):
 def test_memory_that_runs_out_in_mid_job_keeps_what_is_done(tiny):
     engine, job = engine_of(tiny, CpuKernels(1), False), (cut([20] * 6), uniforms(6, 2, 2), Sampling())
     expected, run, seen = engine.forecast(*job), engine._run, []
-    engine.budget = 450_000
+    engine.budget = 2_000_000
 
     def failing_once(session, windows, *rest):
         seen.append(len(windows))
         if len(seen) == 2:
-            session._programs.run("full", mock.Mock(side_effect=MemoryError("full")), np.zeros(1, np.int32))
+            session.graphs.run("full", mock.Mock(side_effect=MemoryError("full")), np.zeros(1, np.int32))
         return run(session, windows, *rest)
 
     with mock.patch.object(engine, "_run", failing_once):

@@ -63,7 +63,7 @@ def test_streams(onnx_engine, cpu_engine):
 
 def test_paths_in_chunks_and_embeddings(bundle, cpu_engine):
     engine = open_engine(bundle, device="cpu", threads=1)
-    engine.budget = 400_000
+    engine.budget = 1_000_000
     with mock.patch.object(engine.stages, "draw", wraps=engine.stages.draw) as draw:
         assert_equal_engines(engine, cpu_engine, [30, 20], 6, paths=37, samplings=[Sampling()])
     # There are several chunks, and the last has fewer paths than the caches hold.

@@ -8,13 +8,13 @@ import pytest
 
 from kronos_export import export
 from kronos_rt.backends.bundle import cuda
-from kronos_rt.backends.bundle.trt_builder import Library
+from kronos_rt.backends.bundle.trt_library import Library
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import BackendError
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.engine.windows import uniforms, window
-from tests.export.equality import assert_equal_engines, assert_equal_streams, assert_same_paths
+from tests.export.equality import ForecastJob, assert_equal_engines, assert_equal_streams, assert_same_paths
 
 if not cuda.has_gpu():
     pytest.skip("needs an NVIDIA GPU and cuda-bindings", allow_module_level=True)
@@ -43,7 +43,7 @@ def test_replays_equal_the_first_run_from_many_threads(folder):
     first = engine.forecast(*job).bars
     with ThreadPoolExecutor(4) as pool:
         for result in pool.map(lambda _: engine.forecast(*job), range(24)):
-            assert_same_paths(result.bars, first)
+            assert_same_paths(result.bars, first, engine, ForecastJob(*job))
 
 
 def test_missing_engines_are_rebuilt(folder, tmp_path):

@@ -174,8 +174,8 @@ CASES = {
     "sample-top-p": partial(sample, settings=[0.6, 0, 0.9]),
     "sample-top-p-tiny": partial(sample, settings=[1, 0, 1e-6], vocabulary=64),
     "sample-extreme-numbers": partial(sample, settings=[1, 7, 1], numbers=EXTREMES),
-    "tape-tokens": partial(take_and_put, source_paths=5, paths=3, count=4, width=2, dtype=np.int32),
-    "tape-broadcast": partial(take_and_put, source_paths=1, paths=3, count=1, width=52, dtype=np.float32),
+    "buffer-tokens": partial(take_and_put, source_paths=5, paths=3, count=4, width=2, dtype=np.int32),
+    "buffer-broadcast": partial(take_and_put, source_paths=1, paths=3, count=1, width=52, dtype=np.float32),
 }
 
 # Kronos-small's shapes at lookback 400 and 10 paths.

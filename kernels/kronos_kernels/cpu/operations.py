@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kronos_kernels.api import Embedding, Span
+from kronos_kernels.api import SUFFIX_CACHE_STEP, Embedding, Span
 from kronos_kernels.cpu.attention import AttendCall, CpuCache, RowBlocks, StoreCall, attend_work_floats, entry_floats
 from kronos_kernels.cpu.linear import INT16_LENGTH, LinearCall, NormCall, linear_work_floats
 from kronos_kernels.cpu.memory import CpuMemory
@@ -124,7 +124,7 @@ class CpuKernels(CpuMemory):
     ) -> CpuCache:
         """See `Kernels.cache`. It is always float32, and attention.py gives its layout."""
         # The keys of a suffix are rows, not panels. Four keys of size 52 or 64 end on a cache line.
-        capacity = round_up(capacity, 4 if is_suffix else PANEL)
+        capacity = round_up(capacity, SUFFIX_CACHE_STEP if is_suffix else PANEL)
         entries = self.zeros((slots, heads, paths, entry_floats(capacity, size)), np.float32)
         return CpuCache(entries=entries, heads=heads, paths=paths, capacity=capacity, size=size, is_suffix=is_suffix)
 

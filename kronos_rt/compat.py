@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from kronos_rt.backends.modules import engine_for
 from kronos_rt.data.checks import whole_number
-from kronos_rt.data.clock import calendar_fields
 from kronos_rt.data.series import COLUMNS, PRICES
+from kronos_rt.data.stamps import calendar_fields
 from kronos_rt.engine.job import Window, draw_uniforms
 from kronos_rt.errors import BackendError, DataError, OptionError
 from kronos_rt.forecast.settings import MAX_SAMPLES, Settings, checked_sampling

@@ -8,23 +8,32 @@ import numpy as np
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.data.checks import reject_unknown, whole_number
 from kronos_rt.data.clock import bar_size
-from kronos_rt.data.series import MIN_BARS
 from kronos_rt.engine.core import Engine
+from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast.calibration import checked_correction
+from kronos_rt.forecast.calibration import checked_correction, open_calibration
 from kronos_rt.forecast.inputs import make_input
 from kronos_rt.forecast.result import Forecast
 from kronos_rt.forecast.sampling import sample_paths
-from kronos_rt.forecast.settings import SamplingOptions, resolve_settings
+from kronos_rt.forecast.settings import (
+    SamplingOptions,
+    Settings,
+    checked_lookback,
+    resolve_settings,
+    resolve_stream_settings,
+)
 from kronos_rt.forecast.universe import plan, read_future, require_some, select
 from kronos_rt.io.progress import progress_bar
 from kronos_rt.io.readers.reading import read_table
 from kronos_rt.model.checkpoint import Checkpoint
 from kronos_rt.model.sources import Source
-from kronos_rt.stream.stream import FREE_POSITIONS, Stream
+from kronos_rt.stream.state import StreamRules
+from kronos_rt.stream.stream import Stream
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from kronos_rt.research.options import WalkForwardOptions
 
 log = logging.getLogger("kronos_rt")
 
@@ -127,7 +136,7 @@ class Runtime:
             raise OptionError(f"future has {len(times.instants)} timestamps, but horizon is {settings.horizon}")
         table = read_table(bars)
         settings.check_size(len(table.bounds) - 1)
-        inputs, left_out = plan(select(table, settings.lookback, as_of, clean), settings.horizon, times, calendar)
+        inputs, left_out = plan(select(table, settings, as_of, clean), settings.horizon, times, calendar)
         require_some(len(inputs), left_out)
         sizes = () if calibration is None else {bar_size(origin.history.instants) for origin in inputs}
         correction = checked_correction(calibration, self.engine, settings, *sizes)
@@ -144,7 +153,7 @@ class Runtime:
         *,
         windows: int | None = None,
         step: int | None = None,
-        **options: Any,
+        **options: Unpack["WalkForwardOptions"],
     ) -> "pd.DataFrame":
         """Forecast from many past cutoffs, each time from the bars known then, as `forecast` would have.
 
@@ -187,9 +196,8 @@ class Runtime:
         Raises:
             DataError: if any symbol can't be read, since its row would be missing.
         """
-        lookback = max(self.context, MIN_BARS) if lookback is None else lookback
-        lookback = whole_number("lookback", lookback, MIN_BARS, self.engine.max_lookback)
-        usable, left_out = select(read_table(bars), lookback, as_of, clean)
+        lookback = checked_lookback(self.engine, self.context if lookback is None else lookback)
+        usable, left_out = select(read_table(bars), Settings(1, 1, lookback, Sampling()), as_of, clean)
         if left_out:
             raise DataError(str(left_out[0]))
         nothing = np.empty(0, np.int64)
@@ -222,11 +230,11 @@ class Runtime:
             DataError: if the bars can't be read, or no symbol can be followed.
             OptionError: if an option is unknown or out of range.
         """
-        horizon = whole_number("horizon", horizon, 1, self.context - MIN_BARS, " (the context, less some history)")
-        if options.get("lookback") is None:
-            options["lookback"] = max(self.context - horizon - FREE_POSITIONS, MIN_BARS)
-        settings = resolve_settings(self.engine, horizon, **options)
-        return Stream.open(self.engine, bars, settings, bool(clean), calendar, calibration)
+        settings = resolve_stream_settings(self.engine, horizon, **options)
+        rules = StreamRules.of(settings, self.context, clean, calendar)
+        stream = Stream(self.engine, rules, None if calibration is None else open_calibration(calibration))
+        stream.left_out = stream.add(bars)
+        return stream
 
     def restore(self, path: Source) -> Stream:
         """Return the stream that `Stream.save` wrote to `path`.

@@ -16,7 +16,7 @@ from kronos_rt.data.messages import plural
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.engine.compare import LIMITS, Comparable, compare, random_window
 from kronos_rt.engine.core import Engine
-from kronos_rt.engine.job import Window
+from kronos_rt.engine.job import Sampling, Window
 from kronos_rt.errors import OptionError
 from kronos_rt.model.checkpoint import Checkpoint
 from kronos_rt.model.sources import Source
@@ -123,11 +123,14 @@ def _windows(engine: Engine, horizon: int, bars: Any) -> Iterator[Window]:
     if bars is None:
         yield from (random_window(lookback, horizon) for lookback in _lookbacks(engine, horizon))
         return
+    from kronos_rt.forecast.settings import Settings
     from kronos_rt.forecast.universe import plan, require_some, select
     from kronos_rt.io.readers.reading import read_table
 
     table = read_table(bars)
     for lookback in _lookbacks(engine, horizon):
-        inputs, left_out = plan(select(table, max(lookback, MIN_BARS), None, True), horizon, None, None)
+        inputs, left_out = plan(
+            select(table, Settings(horizon, 1, max(lookback, MIN_BARS), Sampling())), horizon, None, None
+        )
         require_some(len(inputs), left_out)
         yield inputs[0].window()

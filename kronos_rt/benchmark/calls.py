@@ -12,7 +12,6 @@ from kronos_rt.runtime import Runtime
 
 Call = Callable[[], object]
 _START, _BAR = np.datetime64("2024-01-01T00:00", "us"), np.timedelta64(5, "m")
-_REFRESH_AGE = 31  # At this age of its statistics, a stream's next update would have to refresh them itself.
 
 
 def random_bars(rows: int, seed: int = 0) -> pd.DataFrame:
@@ -40,8 +39,7 @@ def stream_calls(runtime: Runtime, case: Case) -> tuple[Call, Call]:
     """Open a stream of the size of `case` on `runtime`.
 
     Returns:
-        A call that gives every series its next bar, and a call for between bars. The second refreshes the statistics
-        before an update has to, as a host program should.
+        A call that gives every series its next bar, and a call for between bars. The second is `refresh`.
     """
     live = runtime.stream(_histories(case), case.horizon, samples=case.samples, lookback=case.lookback)
     # The feed plays each history backwards and forwards in turn, so that it never ends and its prices never jump.
@@ -58,11 +56,7 @@ def stream_calls(runtime: Runtime, case: Case) -> tuple[Call, Call]:
             return live.update(when, *bars[0])
         return live.update_many([(when, *bar, None, symbol) for bar, symbol in zip(bars, live.symbols, strict=True)])
 
-    def between() -> None:
-        if max(live.stats_age.values()) >= _REFRESH_AGE:
-            live.refresh()
-
-    return update, between
+    return update, live.refresh
 
 
 def predictor_call(predictor: Any, case: Case) -> Call:

@@ -27,7 +27,7 @@ _READ_AHEAD_LINES = 8
 def serve(live: Stream, args: argparse.Namespace) -> None:
     """Answer each line of standard input until it ends. A bad line gets an error as its answer, and stops nothing.
 
-    While no line is waiting, old statistics are refreshed. At the end the stream is saved, if --snapshot is given.
+    While no line is waiting, the next KV caches are built. At the end the stream is saved, if --snapshot is given.
 
     Args:
         live: the stream.
@@ -37,12 +37,13 @@ def serve(live: Stream, args: argparse.Namespace) -> None:
     threading.Thread(target=_read_lines, args=(lines,), daemon=True).start()
     # We treat SIGTERM like Ctrl-C, so that the stream is also saved when a service manager stops it.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    refresh_steps = _refresh_steps(live, args.refresh_after)
     say("ready")
     try:
         for number in itertools.count(1):
-            while lines.empty() and next(refresh_steps):
-                pass
+            if lines.empty():
+                for _ in _refresh_steps(live, args.refresh_after):
+                    if not lines.empty():
+                        break
             line = lines.get()
             if line is None:
                 break
@@ -70,15 +71,14 @@ def _read_lines(lines: queue.Queue[bytes | None]) -> None:
         lines.put(None)
 
 
-def _refresh_steps(live: Stream, refresh_after: int) -> Iterator[bool]:
-    """Refresh the oldest statistics first, a small step for each `next`. Yield False whenever none is old enough."""
-    while True:
-        symbol, age = max(live.stats_age.items(), key=lambda item: item[1], default=(None, 0))
-        is_due = age >= refresh_after
-        if is_due:
-            for _ in live.refresh_in_steps(symbol):
-                yield True
-        yield is_due
+def _refresh_steps(live: Stream, refresh_after: int) -> Iterator[None]:
+    """Build the next KV cache of each symbol whose statistics are `refresh_after` bars old, yielding between pieces."""
+    due = [symbol for symbol, age in live.stats_age.items() if age >= refresh_after]
+    if len(due) == len(live.symbols) > 0:
+        yield from live.refresh_in_steps()  # All symbols share their passes.
+    else:
+        for symbol in due:
+            yield from live.refresh_in_steps(symbol)
 
 
 def _answer(live: Stream, line: bytes, args: argparse.Namespace) -> dict[str, Any]:
@@ -122,6 +122,7 @@ def _perform(live: Stream, message: Any, args: argparse.Namespace) -> Any:
     name = str(message.pop("op"))
     operations: dict[str, Callable[..., Any]] = {
         "amend": live.amend,
+        "retract": live.retract,
         "split": live.split,
         "add": add,
         "remove": live.remove,
@@ -146,7 +147,7 @@ def _forecasts(forecast: Forecast, args: argparse.Namespace) -> list[dict[str, A
     columns = dict(zip(COLUMNS, forecast.mean.transpose(2, 0, 1), strict=True))
     columns |= forecast.close_quantiles(args.quantiles)
     columns |= {"prob_up": forecast.prob_up, "stats_age": forecast.stats_age}
-    columns |= {"clipped": forecast.clipped, "reliable": forecast.reliable}
+    columns |= {"clipped": forecast.clipped, "reliable": forecast.reliable, "missing_bars": forecast.missing_bars}
     if args.paths:
         columns["paths"] = forecast.paths
     return [

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_rt.data.clock import HOUR, MINUTE, bar_size
-from kronos_rt.data.series import AMOUNT, CLOSE, HIGH, LOW, OPEN, VOLUME, Changes, History, Series
+from kronos_rt.data.series import CLOSE, HIGH, LOW, MIN_BARS, OPEN, VOLUME, Changes, History, Series
+from kronos_rt.data.volumes import fill_volumes
 
 # Each pair is a bar size, and the largest opening jump that counts as a real move for bars up to that size.
 _JUMP_LIMITS = ((MINUTE, 0.10), (20 * MINUTE, 0.15), (HOUR, 0.20), (12 * HOUR, 0.25))
@@ -40,13 +41,17 @@ def is_filler(columns: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
     return (columns[HIGH] == columns[LOW]) & ~(columns[VOLUME] > 0)
 
 
-def recent_history(series: Series, lookback: int, clean: bool = True) -> History:
+def recent_history(
+    series: Series, lookback: int, clean: bool = True, *, fill: bool = True, span_breaks: bool = False
+) -> History:
     """Clean the end of a series. The cost grows with the lookback, not with the length of the series.
 
     Args:
         series: the bars as given.
         lookback: the number of bars wanted.
         clean: whether to apply the rules. If not, only unknown volumes and amounts are filled in.
+        fill: whether to fill in unknown volumes and amounts. A stream does that itself, for each window.
+        span_breaks: where too few bars follow the last jump, go on past it with a warning, as a stream must.
 
     Returns:
         The last `lookback` clean bars, or fewer if the series starts or last jumps later than that.
@@ -55,16 +60,19 @@ def recent_history(series: Series, lookback: int, clean: bool = True) -> History
     if not clean or not total:
         recent = series.cut(max(total - lookback, 0), None)
         columns = np.array(recent.columns, np.float64)
-        return History(recent.instants, columns.T, Changes(filled_volumes=_fill_volumes(columns)))
+        return History(recent.instants, columns.T, Changes(filled_volumes=fill_volumes(columns.T) if fill else 0))
     has_volume = _has_volume(series)
     # The rules judge a bar by those before it, so more bars are cleaned until enough precede the first one used.
     span = lookback + 2 * _NEIGHBOURS
     while True:
         cleaned = _clean(series.cut(max(total - span, 0), None), has_volume)
         kept = len(cleaned.rows)
-        start = max(kept - lookback, cleaned.jumps[-1] if cleaned.jumps else 0)
+        spanned = [bar for bar in cleaned.jumps if span_breaks and kept - bar < MIN_BARS]
+        breaks = [bar for bar in cleaned.jumps if bar not in spanned]
+        start = max(kept - lookback, *breaks[-1:], 0)
         if start >= _NEIGHBOURS or span >= total:
-            return cleaned.history(start, kept)
+            history = cleaned.history(start, kept, fill)
+            return history._replace(warning=cleaned.jump_warning(spanned[-1])) if spanned else history
         span *= 2
 
 
@@ -98,8 +106,16 @@ class _CleanedSeries(NamedTuple):
     adjusted: np.ndarray
     jumps: list[int]
 
-    def history(self, start: int, stop: int) -> History:
-        """Return the kept bars `start:stop`, with what was changed among them."""
+    def jump_at(self, bar: int) -> float:
+        """Return the opening jump of a kept `bar`, as a fraction of the close before it."""
+        return float(self.columns[OPEN, bar] / self.columns[CLOSE, bar - 1] - 1)
+
+    def jump_warning(self, bar: int) -> str:
+        """Return the warning for a history that includes the opening jump of a kept `bar`."""
+        return f"a bar opened {self.jump_at(bar):+.0%} from the close before it: if that is a split, apply its ratio"
+
+    def history(self, start: int, stop: int, fill: bool = True) -> History:
+        """Return the kept bars `start:stop`, with what was changed among them. `fill` fills unknown volumes."""
         first_row = int(self.rows[start]) if start else 0
         end_row = int(self.rows[stop]) if stop < len(self.rows) else len(self.series.instants)
         dropped = (end_row - first_row) - (stop - start)
@@ -109,9 +125,9 @@ class _CleanedSeries(NamedTuple):
             bad_bars=bad,
             halted_bars=dropped - bad,
             repaired_bars=_count_between(self.repaired, start, stop),
-            filled_volumes=_fill_volumes(columns),
+            filled_volumes=fill_volumes(columns.T) if fill else 0,
             adjustments=_count_between(self.adjusted, start + 1, stop),
-            jump=float(columns[OPEN, 0] / self.columns[CLOSE, start - 1] - 1) if start in self.jumps else 0.0,
+            jump=self.jump_at(start) if start in self.jumps else 0.0,
         )
         return History(self.series.instants[self.rows[start:stop]], columns.T, changes)
 
@@ -278,26 +294,3 @@ def _split_factors(series: Series, rows: np.ndarray, bad: np.ndarray) -> np.ndar
             factors = np.append(np.cumprod(ratios[::-1])[::-1], 1.0)[rows]
             return factors / factors[-1]
     return None
-
-
-def _fill_volumes(columns: np.ndarray) -> int:
-    """Fill in unknown volumes and amounts in place, and return the number of volumes filled.
-
-    A series with no volume at all gets zeros, which don't count as filled.
-    """
-    volume, amount = columns[VOLUME], columns[AMOUNT]
-    no_volume, no_amount = ~(columns[VOLUME:] >= 0)  # Both NaN and a negative value mean unknown.
-    missing_volumes = int(np.count_nonzero(no_volume))
-    missing_amounts = int(np.count_nonzero(no_amount))
-    has_volume = missing_volumes < len(volume)
-    if missing_volumes:
-        volume[no_volume] = np.median(volume[~no_volume]) if has_volume else 0
-    if missing_amounts:
-        turnover = volume * np.abs(columns[:4].sum(0)) / 4
-        if missing_amounts < len(amount):
-            # The volume may be in lots, so the estimate is scaled to match the known amounts.
-            known = ~no_amount & (turnover > 0)
-            if known.any():
-                turnover *= np.median(amount[known] / turnover[known])
-        np.copyto(amount, turnover, where=no_amount)
-    return missing_volumes if has_volume else 0

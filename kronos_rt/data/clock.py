@@ -21,6 +21,22 @@ DAY = 24 * HOUR
 WEEK = 7 * DAY
 EPOCH_WEEKDAY = 3  # 1970 began on a Thursday, and Monday is 0.
 
+# The zones of the main markets whose clocks change. Many zones have the same rules, so these are tried first.
+MARKET_ZONES = (
+    "America/New_York",
+    "America/Chicago",
+    "Europe/London",
+    "Europe/Berlin",
+    "Europe/Athens",
+    "America/Los_Angeles",
+    "America/Denver",
+    "Australia/Sydney",
+    "Pacific/Auckland",
+    "America/Sao_Paulo",
+    "Europe/Moscow",
+    "Asia/Jerusalem",
+)
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _PERIOD = 52 * WEEK  # A zone's offsets are looked up, and cached, for this long a period at a time.
 
@@ -124,22 +140,6 @@ def from_wall(wall: np.ndarray, zone: str | None) -> tuple[np.ndarray, np.ndarra
     first = np.where(late_fits & ~early_fits, late, early)
     last = np.where(late_fits, late, early)
     return first, last, early_fits | late_fits
-
-
-def calendar_fields(instants: np.ndarray, zone: str | None = None) -> np.ndarray:
-    """Return `instants` on the clock of `zone`, as the model reads them.
-
-    Returns:
-        int32 [..., 5] of minute, hour, weekday (Monday is 0), day of the month and month.
-    """
-    days, minutes = np.divmod(to_wall(instants, zone) // MINUTE, 24 * 60)
-    months = days.view("M8[D]").astype("M8[M]")
-    fields = np.empty((*instants.shape, 5), np.int32)
-    fields[..., 1], fields[..., 0] = np.divmod(minutes, 60)
-    fields[..., 2] = (days + EPOCH_WEEKDAY) % 7
-    fields[..., 3] = days - months.astype("M8[D]").view(np.int64) + 1
-    fields[..., 4] = months.view(np.int64) % 12 + 1
-    return fields
 
 
 def to_instant(when: str | date | np.datetime64, zone: str | None) -> int:

@@ -156,11 +156,15 @@ class MonthlySchedule:
         return days.view(np.int64) * DAY + self.time
 
 
+def recent_timetable(instants: np.ndarray) -> np.ndarray:
+    """Return as many of the last `instants` as are worth inferring a timetable from."""
+    start = min(int(instants.searchsorted(instants[-1] - _HISTORY_SPAN)), max(len(instants) - 100, 0))
+    return instants[max(start, len(instants) - _MOST_BARS) :]
+
+
 def timetable_instants(series: Series) -> np.ndarray:
     """Return the instants of `series` to infer a timetable from: the recent ones, less the filler of closed hours."""
-    instants = series.instants
-    start = min(int(instants.searchsorted(instants[-1] - _HISTORY_SPAN)), max(len(instants) - 100, 0))
-    recent = series.cut(max(start, len(instants) - _MOST_BARS), None)
+    recent = series.cut(-len(recent_timetable(series.instants)), None)
     traded = recent.columns[VOLUME] > 0
     if traded.all() or np.count_nonzero(traded) < 2:
         return recent.instants

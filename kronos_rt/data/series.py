@@ -77,8 +77,19 @@ class History(NamedTuple):
         instants: int64 [n], as in `Series`.
         values: finite float64 [n, 6].
         changes: what cleaning did.
+        warning: why a forecast from these bars can't be trusted, if it can't.
+        is_shortened: whether earlier bars were left out so that the model sees the recent prices better.
     """
 
     instants: np.ndarray
     values: np.ndarray
     changes: Changes = Changes()
+    warning: str = ""
+    is_shortened: bool = False
+
+    def since(self, first: int) -> "History":
+        """Return the bars from row `first` on. The counts of `changes` still include the rows before it."""
+        if not first:
+            return self
+        changes = self.changes._replace(jump=0.0) if self.changes.jump else self.changes
+        return History(self.instants[first:], self.values[first:], changes, self.warning, self.is_shortened)

@@ -81,7 +81,7 @@ class Engine:
             return self._run(session, [windows[i] for i in chunk], uniforms[chunk], paths_at_once, sampling, progress)
 
         lengths = self._checked_lengths(windows, horizon)
-        return rollout.gather(self._in_chunks(lengths, paths, horizon, forecast_chunk))
+        return rollout.gather(self.in_chunks(lengths, paths, horizon, forecast_chunk))
 
     def embed(self, windows: Sequence[Window]) -> np.ndarray:
         """Return the predictor's last hidden state for each of `windows`, as float32 [series, width].
@@ -94,7 +94,7 @@ class Engine:
             return session.memory.read(session.hidden[: len(chunk)])[:, 0, 0]
 
         hidden = np.empty((len(windows), self.model.predictor.d_model), np.float32)
-        for chunk, rows in self._in_chunks(self._checked_lengths(windows, 0), 1, 1, embed_chunk):
+        for chunk, rows in self.in_chunks(self._checked_lengths(windows, 0), 1, 1, embed_chunk):
             hidden[chunk] = rows
         return hidden
 
@@ -167,7 +167,7 @@ class Engine:
         record_buckets(session, smaller=smaller, slides=slides)
         return session
 
-    def _in_chunks(
+    def in_chunks(
         self, lengths: np.ndarray, paths: int, horizon: int, run: _ChunkFunction[Result]
     ) -> list[tuple[list[int], Result]]:
         """Call `run` on groups of series that fit in memory, and return each group's indices with its result."""

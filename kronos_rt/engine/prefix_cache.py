@@ -1,23 +1,43 @@
-"""Histories whose caches stay in memory, so that a forecast pays only for the bars that changed.
+"""Histories whose KV caches stay in memory, so that a forecast pays only for the bars that changed.
 
 Each slot remembers exactly the rows that it was fed. A new window is compared with them and run from the first row that
 differs, so appending, replacing, amending and recovering from an interrupt are all one case.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kronos_kernels.api import CALENDAR_SIZES
+from kronos_rt.data.compiled import Float32Matrix, Int32Matrix, entry_point, jitable
+from kronos_rt.data.stamps import FIELDS
 from kronos_rt.engine import rollout
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.session import Capacity, Session
 from kronos_rt.model.config import BAR_WIDTH
 
-_ROW_WIDTH = BAR_WIDTH + len(CALENDAR_SIZES)
-_NO_ROWS = np.empty((0, _ROW_WIDTH), np.float32)
+Key = TypeVar("Key", bound=Hashable)
+
+_EMPTY = Window(np.empty((0, BAR_WIDTH), np.float32), np.empty((0, FIELDS), np.int32))
+
+
+@jitable
+def common_rows(bars: Float32Matrix, stamps: Int32Matrix, new_bars: Float32Matrix, new_stamps: Int32Matrix) -> int:
+    """Return the number of leading rows in which two windows have the same bars and calendar fields."""
+    rows = min(len(bars), len(new_bars))
+    for row in range(rows):
+        for column in range(BAR_WIDTH):
+            if bars[row, column] != new_bars[row, column]:
+                return row
+        for field in range(FIELDS):
+            if stamps[row, field] != new_stamps[row, field]:
+                return row
+    return rows
+
+
+_common_rows = entry_point(common_rows)
 
 
 @dataclass(eq=False)
@@ -27,25 +47,63 @@ class Slot:
     Attributes:
         session: the session.
         index: the slot's number in it.
-        rows: what its caches hold. Each row is a bar followed by its calendar fields.
-        is_complete: whether its hidden state is that of the last of `rows`.
+        held: the rows that its caches hold. Nobody may change these arrays afterwards.
+        is_complete: whether its hidden state is that of the last of those rows.
     """
 
     session: Session
     index: int
-    rows: np.ndarray
+    held: Window = _EMPTY
     is_complete: bool = False
 
+    def cached_rows(self, window: Window) -> int:
+        """Return the number of leading rows of `window` that the slot holds already."""
+        return _common_rows(*self.held, *window)
 
-def _common_prefix(old: np.ndarray, new: np.ndarray) -> int:
-    """The number of leading rows that are the same in both."""
-    same = (new[: len(old)] == old[: len(new)]).ravel()
-    same_values = len(same) if same.all() else int(same.argmin())
-    return same_values // _ROW_WIDTH
+
+class _Read(NamedTuple):
+    """Rows to run: those of `window` from `start` on."""
+
+    slot: Slot
+    window: Window
+    start: int
+
+
+def _read_for_forecast(slot: Slot, window: Window, cached: int) -> list[_Read]:
+    """Return the read, if one is needed, after which the slot's hidden state is that of the window's last row."""
+    length = len(window.bars)
+    if slot.is_complete and cached == length == len(slot.held.bars):
+        return []
+    return [_Read(slot, window, min(cached, length - 1))]
+
+
+def _run(reads: Sequence[_Read]) -> None:
+    """Run reads through the encoder, the predictor and the decoder. Those of one session share their passes."""
+    for session in dict.fromkeys(read.slot.session for read in reads):
+        own = [read for read in reads if read.slot.session is session]
+        bars, stamps = [], []
+        for slot, window, start in own:
+            if len(window.bars) > session.capacity.history:
+                raise IndexError(f"a window of {len(window.bars)} bars overruns a cache of {session.capacity.history}")
+            # Only the rows before `start` are sure to be left if the passes are interrupted.
+            slot.is_complete = False
+            slot.held = Window(window.bars[:start], window.stamps)
+            bars.append(window.bars[start:])
+            stamps.append(window.stamps[start : len(window.bars)])
+        indices, starts = np.array([read.slot.index for read in own]), np.array([read.start for read in own])
+        rollout.encode(session, indices, starts, bars)
+        rollout.prefill(session, indices, starts, starts, stamps)
+        rollout.decode_history(session, indices, starts, starts, np.array([len(part) for part in bars]))
+        for slot, window, _ in own:
+            slot.held = window
+            slot.is_complete = True
 
 
 class PrefixCache:
-    """The caches of some histories, each under a key. One thread uses it at a time.
+    """The KV caches of some histories, each under a key. One thread uses it at a time.
+
+    A key has two slots. One serves its forecasts, while its next window is built in the other. They change places when
+    a forecast asks for the window that was built.
 
     Args:
         engine: the engine that runs them.
@@ -58,102 +116,108 @@ class PrefixCache:
         self._engine = engine
         paths_at_once = engine.planner.paths_at_once(engine.budget, capacity, paths, horizon)
         self._capacity = Capacity(0, paths_at_once, capacity, horizon)  # Each session has its own number of slots.
-        self._slots: list[Slot] = []
-        # It is replaced rather than changed, so that an interrupt can't leave it half updated.
-        self._assigned: dict[Hashable, Slot] = {}
+        self._pairs: list[tuple[Slot, Slot]] = []
+        self._assigned: dict[Hashable, tuple[Slot, Slot]] = {}  # the slot in use, then the other
 
     def keep(self, keys: Sequence[Hashable]) -> None:
-        """Give each of `keys` a slot, and free the slots of all others. A full device raises OutOfMemoryError."""
+        """Give each of `keys` its slots, and free those of all others. A full device raises OutOfMemoryError."""
         assigned = {key: self._assigned[key] for key in keys if key in self._assigned}
         new_keys = [key for key in keys if key not in assigned]
-        free = self._free_slots(assigned)
-        missing = len(new_keys) + 1 - len(free)  # One slot stays spare, for `rebuild`.
-        if missing > 0:
+        used = {slot for pair in assigned.values() for slot in pair}
+        free = [pair for pair in self._pairs if pair[0] not in used]
+        if len(new_keys) > len(free):
             # A session can't grow, and each is a batch of its own, so add ever larger ones to keep them few.
-            count = max(missing, len(self._slots) // 2)
-            session = self._engine.new_session(self._capacity._replace(slots=count))
-            added = [Slot(session, index, _NO_ROWS) for index in range(count)]
-            self._slots = self._slots + added
+            count = max(len(new_keys) - len(free), len(self._pairs) // 2)
+            session = self._engine.new_session(self._capacity._replace(slots=2 * count))
+            added = [(Slot(session, 2 * i), Slot(session, 2 * i + 1)) for i in range(count)]
+            self._pairs = self._pairs + added
             free += added
         self._assigned = assigned | dict(zip(new_keys, free, strict=False))
 
-    def rebuild(self, key: Hashable, window: Window, rows: int) -> Iterator[None]:
-        """Read a window into a spare slot piece by piece, and at the end make that slot the key's.
+    def read(self, windows: Mapping[Key, Window], next_windows: Mapping[Key, Window]) -> None:
+        """Bring each key's caches up to its window, and to at least the given rows of its next one.
 
-        The key's old slot serves forecasts until then. If a new key takes the spare slot, this ends early.
-
-        Args:
-            key: a key that has a slot.
-            window: its new history.
-            rows: the number of bars in a piece.
-
-        Yields:
-            None after each piece, so that the caller can pause.
+        A window past the capacity raises IndexError.
         """
-        current_session = self._assigned[key].session
-        # A slot of the same session keeps the key in the same batch.
-        spare = min(self._free_slots(self._assigned), key=lambda slot: slot.session is not current_session)
-        for end in range(rows, len(window.bars) + rows, rows):
-            if spare in self._assigned.values():
-                return
-            self._read(spare.session, [spare], [Window(window.bars[:end], window.stamps)])
-            yield
-        if key in self._assigned and spare not in self._assigned.values():
-            self._assigned = self._assigned | {key: spare}
+        reads = []
+        for key, window in windows.items():
+            current, other = self._assigned[key]
+            cached, cached_in_other = current.cached_rows(window), other.cached_rows(window)
+            if cached_in_other > cached:
+                current, other, cached = other, current, cached_in_other
+                self._assigned[key] = current, other
+            reads += _read_for_forecast(current, window, cached)
+        for key, window in next_windows.items():
+            _, other = self._assigned[key]
+            if (cached := other.cached_rows(window)) < len(window.bars):
+                reads.append(_Read(other, window, cached))
+        _run(reads)
 
-    def read(self, keys: Sequence[Hashable], windows: Sequence[Window]) -> None:
-        """Bring the caches of `keys` up to date with `windows`. A window past the capacity raises IndexError."""
-        for session, members in self._by_session(keys).items():
-            self._read(session, [self._assigned[keys[i]] for i in members], [windows[i] for i in members])
+    def build_ahead(self, next_windows: Mapping[Key, Window], most_rows: int) -> bool:
+        """Cache up to `most_rows` more rows of the keys' next windows, and return whether any were missing."""
+        reads = []
+        for key, window in next_windows.items():
+            _, other = self._assigned[key]
+            cached = other.cached_rows(window)
+            if rows := min(len(window.bars) - cached, most_rows):
+                reads.append(_Read(other, Window(window.bars[: cached + rows], window.stamps), cached))
+                most_rows -= rows
+        _run(reads)
+        return bool(reads)
 
     def forecast(
-        self, keys: Sequence[Hashable], windows: Sequence[Window], uniforms: np.ndarray, sampling: Sampling
+        self,
+        windows: Mapping[Key, Window],
+        next_windows: Mapping[Key, Window],
+        uniforms: np.ndarray,
+        sampling: Sampling,
     ) -> Rollout:
-        """Do as `Engine.forecast`, with each window in the slot of its entry of `keys`."""
-        self.read(keys, windows)
+        """Do as `read`, and then as `Engine.forecast` on `windows` in their order."""
+        self.read(windows, next_windows)
+        slots, ordered = [self._assigned[key][0] for key in windows], list(windows.values())
         parts = []
-        for session, members in self._by_session(keys).items():
-            indices = np.array([self._assigned[keys[i]].index for i in members])
-            chosen = [windows[i] for i in members]
+        for session in dict.fromkeys(slot.session for slot in slots):
+            members = [i for i, slot in enumerate(slots) if slot.session is session]
+            indices, chosen = np.array([slots[i].index for i in members]), [ordered[i] for i in members]
             sampled = rollout.sample(session, indices, chosen, uniforms[members], self._capacity.paths, sampling)
             parts.append((members, sampled))
         return rollout.gather(parts)
 
-    def _free_slots(self, assigned: dict[Hashable, Slot]) -> list[Slot]:
-        used = set(assigned.values())
-        return [slot for slot in self._slots if slot not in used]
 
-    def _by_session(self, keys: Sequence[Hashable]) -> dict[Session, list[int]]:
-        """The indices into `keys`, grouped by the session of each key's slot."""
-        groups: dict[Session, list[int]] = {}
-        for i, key in enumerate(keys):
-            groups.setdefault(self._assigned[key].session, []).append(i)
-        return groups
+def forecast_growing(
+    engine: Engine,
+    windows: Sequence[Window],
+    uniforms: np.ndarray,
+    sampling: Sampling,
+    progress: rollout.Progress | None = None,
+) -> Rollout:
+    """Do as `Engine.forecast`, with one prefill for each run of consecutive windows that grow from one another.
 
-    def _read(self, session: Session, slots: Sequence[Slot], windows: Sequence[Window]) -> None:
-        """Run the rows of each window that its slot doesn't hold yet."""
-        changed, starts, bars, stamps = [], [], [], []
-        for slot, window in zip(slots, windows, strict=True):
-            length = len(window.bars)
-            if length > self._capacity.history:
-                raise IndexError(f"a window of {length} bars overruns a cache of {self._capacity.history}")
-            rows = np.concatenate([window.bars, window.stamps[:length]], axis=1, dtype=np.float32)
-            cached = _common_prefix(slot.rows, rows)
-            if slot.is_complete and cached == length == len(slot.rows):
-                continue
-            start = min(cached, length - 1)  # The last row always runs, to give the hidden state.
-            slot.is_complete = False
-            slot.rows = rows[:start]  # Only these rows are sure to be left if the passes are interrupted.
-            changed.append((slot, rows))
-            starts.append(start)
-            bars.append(window.bars[start:])
-            stamps.append(window.stamps[start:length])
-        if not changed:
-            return
-        indices, first = np.array([slot.index for slot, _ in changed]), np.array(starts)
-        rollout.encode(session, indices, first, bars)
-        rollout.prefill(session, indices, first, first, stamps)
-        rollout.decode_history(session, indices, first, first, np.array([len(part) for part in bars]))
-        for slot, rows in changed:
-            slot.rows = rows
-            slot.is_complete = True
+    Each window must fit in the model's context with the horizon.
+    """
+    runs: list[list[int]] = []
+    for i, window in enumerate(windows):
+        if i and _common_rows(*windows[i - 1], *window) == len(windows[i - 1].bars):
+            runs[-1].append(i)
+        else:
+            runs.append([i])
+
+    def forecast_runs(session: Session, chunk: list[int], paths_at_once: int) -> list[tuple[list[int], Rollout]]:
+        slots, parts = [Slot(session, index) for index in range(len(chunk))], []
+        for turn in range(max(len(runs[run]) for run in chunk)):
+            active = [index for index, run in enumerate(chunk) if turn < len(runs[run])]
+            members = [runs[chunk[index]][turn] for index in active]
+            chosen, reads = [windows[i] for i in members], []
+            for index, window in zip(active, chosen, strict=True):
+                reads += _read_for_forecast(slots[index], window, slots[index].cached_rows(window))
+            _run(reads)
+            numbers = uniforms[members]
+            sampled = rollout.sample(session, np.array(active), chosen, numbers, paths_at_once, sampling, progress)
+            parts.append((members, sampled))
+        return parts
+
+    _, paths, horizon, _ = uniforms.shape
+    lengths = np.array([len(windows[run[-1]].bars) for run in runs])
+    return rollout.gather(
+        [part for _, parts in engine.in_chunks(lengths, paths, horizon, forecast_runs) for part in parts]
+    )

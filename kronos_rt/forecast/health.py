@@ -9,6 +9,7 @@ from kronos_rt.data.clock import format_instant
 from kronos_rt.data.messages import plural
 from kronos_rt.data.scaling import clipped
 from kronos_rt.data.series import Changes
+from kronos_rt.data.visibility import CLIPPED, HIDDEN, NEAR_LIMIT
 from kronos_rt.forecast.inputs import ForecastInput, LeftOut
 
 if TYPE_CHECKING:
@@ -16,15 +17,20 @@ if TYPE_CHECKING:
 
 # If a larger share of its candles is broken, a history's columns don't belong together.
 _MOST_REPAIRS = 0.2
+_VISIBILITY_WARNINGS = {
+    CLIPPED: "the last close is more than 5 deviations from the history's mean, beyond what the model can see",
+    NEAR_LIMIT: "the last close is so far from the history's mean that the paths run into the model's limit",
+    HIDDEN: "the recent moves are too small for the model to see, beside the range of this `lookback`",
+}
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
 def warning_of(one: ForecastInput) -> str:
     """Return why a series' forecast is unreliable, or "" if it is not."""
-    if one.warning:
-        return one.warning
-    if one.is_clipped:
-        return "the last close is more than 5 deviations from the history's mean, beyond what the model can see"
+    if one.history.warning:
+        return one.history.warning
+    if warning := _VISIBILITY_WARNINGS.get(one.visibility):
+        return warning
     if one.history.changes.repaired_bars > _MOST_REPAIRS * len(one.history.instants):
         return "many bars open or close outside their high and low, so the columns may be on different bases"
     return ""
@@ -49,6 +55,10 @@ def describe_cleaning(one: ForecastInput) -> str:
     if changes.jump:
         start = format_instant(one.history.instants[0], one.zone)
         done.append(f"the history starts at {start}, after an opening jump of {changes.jump:+.0%}")
+    if one.history.is_shortened:
+        done.append(f"the lookback is {len(one.history.instants)} bars, so that the model sees the recent prices")
+    if missing := one.missing_bars:
+        done.append(f"the timetable has {plural(missing, 'recent bar')} that the stream never got")
     return "; ".join(done)
 
 
@@ -73,6 +83,7 @@ def _row(one: ForecastInput) -> dict[str, Any]:
         **one.history.changes._asdict(),
         "clipped_bars": int(clipped(one.history.values, one.stats)[:, :4].any(1).sum()),
         "stats_age": one.stats_age,
+        "missing_bars": one.missing_bars,
         "reason": "; ".join(filter(None, [warning, describe_cleaning(one)])),
     }
 
@@ -86,5 +97,6 @@ def _left_out_row(one: LeftOut) -> dict[str, Any]:
         **Changes()._asdict(),
         "clipped_bars": 0,
         "stats_age": 0,
+        "missing_bars": 0,
         "reason": one.reason,
     }

@@ -5,12 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_rt.data.cleaning import recent_history
-from kronos_rt.data.clock import calendar_fields, format_instant
+from kronos_rt.data.clock import bar_size, format_instant
 from kronos_rt.data.messages import plural
-from kronos_rt.data.scaling import Statistics, clipped, normalise, statistics
+from kronos_rt.data.scaling import Statistics, normalise, statistics
+from kronos_rt.data.schedule import Schedule
 from kronos_rt.data.series import CLOSE, LARGEST, MIN_BARS, History, Series
+from kronos_rt.data.stamps import calendar_fields
+from kronos_rt.data.visibility import choose_lookback, grade_visibility
 from kronos_rt.engine.job import Window
 from kronos_rt.errors import DataError
+from kronos_rt.forecast.settings import Settings
+
+_GAP_MEMORY = 32  # A gap is reported for this many bars, or until `amend` fills it.
+_MOST_MISSING = 10_000  # Counting stops here.
 
 
 class ForecastInput(NamedTuple):
@@ -22,7 +29,8 @@ class ForecastInput(NamedTuple):
     stats: Statistics  # what the history is normalised with
     future: np.ndarray  # int64 [horizon]: the instants to forecast
     stats_age: int = 0  # bars since the statistics were taken; above 0 only in a stream
-    warning: str = ""  # a stream's reason not to trust the history
+    # A stream's timetable, and the instants of all its bars, which together show the bars that it has missed.
+    timetable: tuple[Schedule, np.ndarray] | None = None
 
     @property
     def last_close(self) -> float:
@@ -30,9 +38,23 @@ class ForecastInput(NamedTuple):
         return float(self.history.values[-1, CLOSE])
 
     @property
-    def is_clipped(self) -> bool:
-        """Whether the last close is beyond what the model can see."""
-        return bool(clipped(self.history.values[-1:], self.stats)[0, CLOSE])
+    def visibility(self) -> int:
+        """How well the model sees the recent prices, as one of the grades in `kronos_rt.data.visibility`."""
+        closes = self.history.values[:, CLOSE]
+        return grade_visibility(closes, self.stats.mean[CLOSE], self.stats.scale[CLOSE], len(self.future))
+
+    @property
+    def missing_bars(self) -> int:
+        """The number of bars that a stream's timetable has among its last 32, and the stream never got."""
+        if self.timetable is None:
+            return 0
+        schedule, instants = self.timetable
+        recent = instants[-_GAP_MEMORY - 1 :]
+        most = min(int(recent[-1] - recent[0]) // bar_size(recent) + 1, _MOST_MISSING)
+        due = schedule.after(int(recent[0]), min(most, len(recent)))
+        while due[-1] < recent[-1] and len(due) < most:
+            due = schedule.after(int(recent[0]), min(most, 2 * len(due)))
+        return len(np.setdiff1d(due[due < recent[-1]], recent, assume_unique=True))
 
     def window(self) -> Window:
         """Return the normalised bars and the calendar fields that the engine reads."""
@@ -51,25 +73,43 @@ class LeftOut(NamedTuple):
         return self.reason if self.symbol is None else f"{self.symbol}: {self.reason}"
 
 
-def usable_history(series: Series, lookback: int, clean: bool = True) -> History:
+def usable_history(
+    series: Series, lookback: int, clean: bool = True, *, fill: bool = True, span_breaks: bool = False
+) -> History:
     """Return the bars that a forecast from the end of a series uses.
 
     Args:
         series: the bars as they were given.
         lookback: the most bars to return.
         clean: whether to apply the cleaning rules.
+        fill: as for `recent_history`.
+        span_breaks: as for `recent_history`.
 
     Raises:
         DataError: if too few bars are left, with the reason, or if a number is too large to compute with.
     """
-    history = recent_history(series, lookback, clean)
+    history = recent_history(series, lookback, clean, fill=fill, span_breaks=span_breaks)
     if len(history.instants) < MIN_BARS:
         raise DataError(_why_too_short(history, series.zone))
-    sizes = np.abs(history.values)
-    if sizes.max() > LARGEST:
-        when = format_instant(history.instants[sizes.max(1).argmax()], series.zone)
+    too_large = np.abs(history.values) > LARGEST
+    if too_large.any():
+        when = format_instant(history.instants[too_large.any(1).argmax()], series.zone)
         raise DataError(f"the bar at {when} holds a number above 1e100")
     return history
+
+
+def forecast_history(series: Series, settings: Settings, clean: bool = True) -> History:
+    """Return the `usable_history` for a forecast with these settings.
+
+    Unless the user chose the lookback, it is shortened where the model would see the recent prices badly.
+    """
+    history = usable_history(series, settings.lookback, clean)
+    if not settings.auto_lookback:
+        return history
+    lookback = choose_lookback(history.values[:, CLOSE], settings.horizon)
+    if lookback == len(history.instants):
+        return history
+    return usable_history(series, lookback, clean)._replace(is_shortened=True)
 
 
 def _why_too_short(history: History, zone: str | None) -> str:

@@ -171,6 +171,11 @@ class Forecast:
         return np.array([one.stats_age for one in self.inputs])
 
     @property
+    def missing_bars(self) -> np.ndarray:
+        """int [series]: in a stream, the bars that the timetable has among the last 32, and that never came."""
+        return np.array([one.missing_bars for one in self.inputs])
+
+    @property
     def notes(self) -> list[str]:
         """What a reader of this forecast should know, a line each."""
         notes = self.label.notes

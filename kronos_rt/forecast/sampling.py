@@ -1,32 +1,19 @@
 """From forecast inputs to sampled paths in the series' own units."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 
-from kronos_rt.data.scaling import Statistics, denormalise, finish_paths
+from kronos_rt.data.scaling import finish_paths
 from kronos_rt.data.series import CLOSE
-from kronos_rt.engine.job import Rollout, Sampling, Window, draw_uniforms
+from kronos_rt.engine.core import Engine
+from kronos_rt.engine.job import Rollout, draw_uniforms
 from kronos_rt.forecast.inputs import ForecastInput
 from kronos_rt.forecast.settings import Settings
 
 
-class Forecaster(Protocol):
-    """An engine, or a stream's prefix cache."""
-
-    def forecast(
-        self,
-        windows: Sequence[Window],
-        uniforms: np.ndarray,
-        sampling: Sampling,
-        progress: Callable[[int], object] | None,
-    ) -> Rollout:
-        """See `Engine.forecast`."""
-
-
 def sample_paths(
-    engine: Forecaster,
+    engine: Engine,
     inputs: Sequence[ForecastInput],
     settings: Settings,
     progress: Callable[[int], object] | None = None,
@@ -44,14 +31,25 @@ def sample_paths(
     Returns:
         float64 [series, samples, horizon, 6].
     """
+    windows, uniforms = [one.window() for one in inputs], uniforms_for(inputs, settings, names)
+    return finish_rollout(engine.forecast(windows, uniforms, settings.sampling, progress), inputs, settings)
+
+
+def uniforms_for(
+    inputs: Sequence[ForecastInput], settings: Settings, names: Sequence[str | int] | None = None
+) -> np.ndarray:
+    """Return the random numbers [series, samples, horizon, 2] that `sample_paths` uses, given the same arguments."""
     if names is None:
         names = [i if one.symbol is None else one.symbol for i, one in enumerate(inputs)]
     uniforms = np.empty((len(inputs), settings.samples, settings.horizon, 2), np.float32)
     for numbers, one, name in zip(uniforms, inputs, names, strict=True):
         numbers[:] = draw_uniforms(settings.seed, name, one.history.instants[-1], settings.samples, settings.horizon)
-    rollout = engine.forecast([one.window() for one in inputs], uniforms, settings.sampling, progress)
-    stats = Statistics(*map(np.array, zip(*(one.stats for one in inputs), strict=True)))
-    if settings.raw:
-        return denormalise(rollout.bars, stats)
-    last_close = np.array([one.last_close for one in inputs])
-    return finish_paths(rollout.bars, stats, last_close, np.array([bars[-1, CLOSE] for bars in rollout.history]))
+    return uniforms
+
+
+def finish_rollout(rollout: Rollout, inputs: Sequence[ForecastInput], settings: Settings) -> np.ndarray:
+    """Return the engine's `rollout` of these inputs in their own units, as float64 [series, samples, horizon, 6]."""
+    paths = np.empty(rollout.bars.shape)
+    for i, one in enumerate(inputs):
+        paths[i] = finish_paths(rollout.bars[i], one.stats, one.last_close, rollout.history[i][-1, CLOSE], settings.raw)
+    return paths

@@ -1,7 +1,8 @@
 """A forecast's options: their names, defaults and ranges, and the limits on its size."""
 
+import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple, TypedDict, Unpack
 
@@ -11,7 +12,10 @@ from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import OptionError
 
+log = logging.getLogger("kronos_rt")
+
 DEFAULT_HORIZON = 24
+_STREAM_MARGIN = 64
 MAX_SAMPLES = 100_000
 MAX_BARS = 20_000_000  # series x samples x horizon, which `Forecast.paths` holds in 960 MB
 
@@ -21,7 +25,8 @@ class SamplingOptions(TypedDict, total=False):
 
     Attributes:
         samples: the number of paths for each symbol; 32 by default.
-        lookback: the number of bars of history; by default, what the horizon leaves of the model's context.
+        lookback: the number of bars of history. By default it is what the horizon leaves of the model's context, and
+            less for a series whose recent prices the model would see badly in so long a window.
         temperature: 1 by default; 0 is greedy.
         top_p: keep the likeliest tokens up to this probability; 1 by default.
         top_k: keep this many tokens; 0 by default, which keeps all. Any other value overrides `top_p`.
@@ -66,6 +71,7 @@ class Settings:
     sampling: Sampling
     seed: int = 0
     raw: bool = False
+    auto_lookback: bool = False  # whether `lookback` is only the most, and each series gets the one that suits it
 
     def check_size(self, series: int) -> None:
         """Raise OptionError if the paths of this many series would pass `MAX_BARS`."""
@@ -89,6 +95,17 @@ def checked_sampling(temperature: float, top_k: int | None, top_p: float) -> Sam
     # The kernels read top-k as a float32. Any value past the vocabulary keeps every token.
     top_k = min(whole_number("top_k", 0 if top_k is None else top_k, 0), 2**24)
     return Sampling(float(temperature), top_k, float(top_p))
+
+
+def checked_lookback(engine: Engine, lookback: Any) -> int:
+    """Return a lookback, cut to the model's context. Raises OptionError if it is too short, or too long for a bundle.
+
+    The tokenizer was never trained on more bars than the context, and it rebuilds the prices badly from more.
+    """
+    if whole_number("lookback", lookback, MIN_BARS) > engine.context >= MIN_BARS:
+        log.warning("lookback %d is cut to the model's context of %d bars", lookback, engine.context)
+        lookback = engine.context
+    return whole_number("lookback", lookback, MIN_BARS, engine.max_lookback)
 
 
 def resolve_settings(engine: Engine, horizon: int | None = None, **options: Unpack[SamplingOptions]) -> Settings:
@@ -124,8 +141,18 @@ def resolve_settings(engine: Engine, horizon: int | None = None, **options: Unpa
     return Settings(
         horizon=horizon,
         samples=whole_number("samples", given["samples"], 1, MAX_SAMPLES),
-        lookback=whole_number("lookback", lookback, MIN_BARS, engine.max_lookback),
+        lookback=checked_lookback(engine, lookback),
         sampling=sampling,
         seed=whole_number("seed", given.get("seed", 0), 0),
         raw=bool(given.get("raw")),
+        auto_lookback="lookback" not in given,
     )
+
+
+def resolve_stream_settings(engine: Engine, horizon: int, **options: Unpack[SamplingOptions]) -> Settings:
+    """Do as `resolve_settings` for a stream, whose default lookback leaves room for its window to grow."""
+    horizon = whole_number("horizon", horizon, 1, engine.context - MIN_BARS, " (the context, less some history)")
+    settings = resolve_settings(engine, horizon, **options)
+    if not settings.auto_lookback:
+        return settings
+    return replace(settings, lookback=max(settings.lookback - _STREAM_MARGIN, MIN_BARS))

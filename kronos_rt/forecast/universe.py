@@ -10,7 +10,8 @@ from kronos_rt.data.clock import DAY, bar_size, format_instant, from_wall, to_in
 from kronos_rt.data.schedule import Schedule, infer_schedule, timetable_instants
 from kronos_rt.data.series import History, Series
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast.inputs import ForecastInput, LeftOut, make_input, usable_history
+from kronos_rt.forecast.inputs import ForecastInput, LeftOut, forecast_history, make_input
+from kronos_rt.forecast.settings import Settings
 from kronos_rt.io.readers.sheet import ReadOptions, to_column
 from kronos_rt.io.readers.table import Table
 from kronos_rt.io.readers.times import TimeReader, Times
@@ -50,8 +51,8 @@ def cutoff_instant(as_of: Any, zone: str | None) -> int:
         raise OptionError(f"as_of must be written like 2024-01-31 or 2024-01-31T16:00, not {as_of!r}") from None
 
 
-def select(table: Table, lookback: int, as_of: Any = None, clean: bool = True) -> Selection:
-    """Return each symbol's last `lookback` bars up to `as_of`, cleaned if `clean`, or its reason for having none."""
+def select(table: Table, settings: Settings, as_of: Any = None, clean: bool = True) -> Selection:
+    """Return each symbol's `forecast_history` up to `as_of`, or its reason for having none."""
     cutoff = None if as_of is None else cutoff_instant(as_of, table.zone)
     selection = Selection([], [])
     for i, whole in enumerate(table.series()):
@@ -61,7 +62,7 @@ def select(table: Table, lookback: int, as_of: Any = None, clean: bool = True) -
                 raise DataError(table.explain(fault))
             if cutoff is not None and len(whole.instants):
                 _check_reaches(whole, series, cutoff)
-            selection.usable.append((series, usable_history(series, lookback, clean)))
+            selection.usable.append((series, forecast_history(series, settings, clean)))
         except DataError as error:
             selection.left_out.append(_left_out(series, str(error)))
     return selection
@@ -71,10 +72,16 @@ def _left_out(series: Series, reason: str) -> LeftOut:
     return LeftOut(series.symbol, reason, int(series.instants[-1]) if len(series.instants) else None)
 
 
+def is_long_before(instants: np.ndarray, instant: int) -> bool:
+    """Return whether the bars at `instants` end longer before `instant` than any market stays closed."""
+    silence = instant - int(instants[-1])
+    return silence > _LONGEST_CLOSURE and silence > 2 * bar_size(instants)
+
+
 def _check_reaches(whole: Series, series: Series, cutoff: int) -> None:
     if not len(series.instants):
         raise DataError(f"the first bar, at {format_instant(whole.instants[0], whole.zone)}, is after `as_of`")
-    if cutoff - int(series.instants[-1]) > max(_LONGEST_CLOSURE, 2 * bar_size(series.instants)):
+    if is_long_before(series.instants, cutoff):
         raise DataError(
             f"stale: the last bar, at {format_instant(series.instants[-1], whole.zone)}, is long before `as_of`"
         )

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from kronos_rt.engine.core import Engine
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast.inputs import ForecastInput, LeftOut, usable_history
+from kronos_rt.forecast.inputs import ForecastInput, LeftOut, forecast_history
 from kronos_rt.forecast.result import Correction, Forecast
 from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import Settings
@@ -127,7 +127,7 @@ class ShardTask:
     def _input_at(self, symbol: SymbolBars, cutoff: int) -> ForecastInput:
         # The series is cut first, so that no later bar can reach the forecast.
         past = symbol.series.until(cutoff)
-        history = usable_history(past, self.settings.lookback, symbol.clean)
+        history = forecast_history(past, self.settings, symbol.clean)
         inputs, _ = plan(Selection([(past, history)], []), self.settings.horizon, None, self.calendar)
         return inputs[0]
 

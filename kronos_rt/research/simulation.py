@@ -71,7 +71,7 @@ def simulate(
 
     # The last segment is sampled whole and then cut, so that the length doesn't change the bars.
     padded_length = math.ceil(length / settings.horizon) * settings.horizon
-    selection = select(table, settings.lookback, as_of, options.get("clean", True))
+    selection = select(table, settings, as_of, options.get("clean", True))
     inputs, left_out = plan(selection, padded_length, None, options.get("calendar"))
     require_some(len(inputs), left_out)
     for symbol in left_out:

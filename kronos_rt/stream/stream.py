@@ -1,95 +1,79 @@
-"""A stream: a new bar in, a forecast out, at the cost of one position."""
+"""A stream: a new bar in, a forecast out, without reading the history again."""
 
-import math
 import os
+import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from kronos_rt.data.checks import whole_number
 from kronos_rt.data.clock import bar_size, format_instant
 from kronos_rt.engine.core import Engine
-from kronos_rt.engine.job import Rollout, Sampling, Window
+from kronos_rt.engine.job import Window
 from kronos_rt.engine.prefix_cache import PrefixCache
 from kronos_rt.errors import DataError, OptionError
-from kronos_rt.forecast.calibration import Calibration, open_calibration
-from kronos_rt.forecast.inputs import LeftOut
+from kronos_rt.forecast.calibration import Calibration
+from kronos_rt.forecast.inputs import ForecastInput, LeftOut
 from kronos_rt.forecast.result import Forecast
-from kronos_rt.forecast.sampling import sample_paths
-from kronos_rt.forecast.settings import Settings
-from kronos_rt.forecast.universe import require_some, select
+from kronos_rt.forecast.sampling import finish_rollout, uniforms_for
+from kronos_rt.forecast.universe import is_long_before, require_some, select
 from kronos_rt.io.readers.reading import read_table
 from kronos_rt.stream import snapshot
-from kronos_rt.stream.bar import Bar, check_bar, fields_of, instant_of
-from kronos_rt.stream.window import MAX_AGE, Rules, SymbolWindow
+from kronos_rt.stream.bar import Bar, check_bar, fields_of
+from kronos_rt.stream.clocks import locate
+from kronos_rt.stream.state import StreamRules, SymbolState
 
-FREE_POSITIONS = 64
 MAX_SYMBOLS = 4096
-_REFRESH_ROWS = 48  # read between two chances for an update: enough for the products to run at nearly full rate
+# The rows that a refresh reads between two chances for an update: enough for the products to run near their full rate.
+_REFRESH_ROWS = 48
 
 Symbol = str | None
-Tracks = dict[Symbol, SymbolWindow]
-
-
-class _Caches(NamedTuple):
-    """Some symbols' caches, in an engine's place."""
-
-    resident: PrefixCache
-    symbols: list[Symbol]
-
-    def forecast(self, windows: Sequence[Window], uniforms: np.ndarray, sampling: Sampling, progress: Any) -> Rollout:
-        return self.resident.forecast(self.symbols, windows, uniforms, sampling)
+States = dict[Symbol, SymbolState]
 
 
 class Stream:
-    """Made by `Runtime.stream` or `Runtime.restore`.
+    """Follows one symbol or many, bar by bar. It is made by `Runtime.stream` or `Runtime.restore`.
+
+    A symbol's forecast is a function of the model, the settings, the seed, the symbol and its bars. It does not depend
+    on the calls that brought those bars, on `refresh`, or on a restart.
 
     A call that raises leaves the stream as it was. Calls from several threads take turns. `symbol` may be left out
     wherever the stream has only one.
     """
 
-    def __init__(self, engine: Engine, settings: Settings, rules: Rules, calibration: Calibration | None) -> None:
-        self.settings = settings
+    def __init__(self, engine: Engine, rules: StreamRules, calibration: Calibration | None) -> None:
+        self.settings = settings = rules.settings
         self.left_out: list[LeftOut] = []  # of the history that the stream was opened with
         self._engine, self._rules, self._calibration = engine, rules, calibration
-        self._resident = PrefixCache(engine, rules.capacity, settings.samples, settings.horizon)
-        # All that a forecast depends on. A change is one assignment, made last; the caches follow by comparison.
-        self._tracks: Tracks = {}
+        self._cache = PrefixCache(engine, rules.geometry.capacity, settings.samples, settings.horizon)
+        # This is all that a forecast depends on. A change is one assignment, made last. The KV caches compare their
+        # rows with each window that they are given, so they can't be out of step with it.
+        self._states: States = {}
         self._lock = threading.Lock()
 
     @classmethod
-    def open(
-        cls, engine: Engine, bars: Any, settings: Settings, clean: bool, calendar: str | None, calibration: Any
-    ) -> "Stream":
-        most = engine.context - settings.horizon
-        whole_number("lookback", settings.lookback, 1, most, " (what the horizon leaves of the context) in a stream")
-        rules = Rules(settings.lookback, min(settings.lookback + MAX_AGE, most), clean, calendar)
-        stream = cls(engine, settings, rules, None if calibration is None else open_calibration(calibration))
-        stream.left_out = stream.add(bars)
-        return stream
-
-    @classmethod
     def restore(cls, engine: Engine, path: str | os.PathLike[str]) -> "Stream":
+        """Return the stream saved at `path`, on `engine`. See `Runtime.restore`."""
         saved = snapshot.read(path, engine.model)
-        stream = cls(engine, saved.settings, saved.rules, saved.calibration)
-        stream._join({track.symbol: track for track in saved.tracks})
+        stream = cls(engine, saved.rules, saved.calibration)
+        stream._join({state.symbol: state for state in saved.states})
         return stream
 
     def __repr__(self) -> str:
-        return f"<Stream of {self._engine.label.title}: {len(self._tracks)} series, horizon {self.settings.horizon}>"
+        return f"<Stream of {self._engine.label.title}: {len(self._states)} series, horizon {self.settings.horizon}>"
 
     @property
     def symbols(self) -> list[Symbol]:
-        return list(self._tracks)
+        """The symbols that the stream follows, in the order in which they joined."""
+        return list(self._states)
 
     @property
     def stats_age(self) -> dict[Symbol, int]:
         """For each symbol, the bars that have come since its statistics were taken."""
-        return {symbol: track.age for symbol, track in self._tracks.items()}
+        return {symbol: state.age for symbol, state in self._states.items()}
 
     def update(
         self,
@@ -102,9 +86,32 @@ class Stream:
         amount: float | None = None,
         *,
         symbol: Symbol = None,
+        adj_close: float | None = None,
+        pre_close: float | None = None,
     ) -> Forecast:
-        """Add a bar, or replace the last one if it has the same instant, and forecast that symbol."""
-        return self._apply(SymbolWindow.extended, (timestamp, open, high, low, close, volume, amount), symbol)
+        """Add a bar, or replace the last one if it has the same instant, and forecast that symbol.
+
+        Args:
+            timestamp: ISO 8601 text, a datetime, NumPy's or pandas', or an epoch. One with no offset is on the
+                history's clock.
+            open: the bar's first price.
+            high: its highest price.
+            low: its lowest price.
+            close: its last price.
+            volume: None or NaN if it is unknown.
+            amount: None or NaN if it is unknown.
+            symbol: the bar's symbol.
+            adj_close: the adjusted close, on the same basis as the history's.
+            pre_close: the exchange's reference price for this bar, which shows a split or a dividend.
+
+        Returns:
+            The symbol's forecast.
+
+        Raises:
+            DataError: if the bar is malformed, out of order, or on a clock that can't be matched with the history's.
+        """
+        record = timestamp, open, high, low, close, volume, amount, symbol, adj_close, pre_close
+        return self._apply(SymbolState.extended, fields_of(record))
 
     def amend(
         self,
@@ -117,162 +124,239 @@ class Stream:
         amount: float | None = None,
         *,
         symbol: Symbol = None,
+        adj_close: float | None = None,
+        pre_close: float | None = None,
     ) -> Forecast:
-        """Put an earlier bar right, and forecast again. It costs a position for each bar since."""
-        return self._apply(SymbolWindow.amended, (timestamp, open, high, low, close, volume, amount), symbol)
+        """Put an earlier bar right, or insert one that was missed, and forecast that symbol again.
 
-    def _apply(
-        self, change: Callable[[SymbolWindow, Bar], SymbolWindow], record: tuple[Any, ...], symbol: Symbol
-    ) -> Forecast:
+        The arguments, the result and the errors are those of `update`, but the bar may be of any time.
+        """
+        record = timestamp, open, high, low, close, volume, amount, symbol, adj_close, pre_close
+        return self._apply(SymbolState.amended, fields_of(record))
+
+    def _apply(self, change: Callable[[SymbolState, Bar], SymbolState], fields: Mapping[str, Any]) -> Forecast:
         with self._lock:
-            track = self._track(symbol)
-            return self._advance({track.symbol: change(track, check_bar(fields_of(record), track.zone))})
+            state = self._state(fields.get("symbol"))
+            return self._advance({state.symbol: change(state, check_bar(fields, state.series))})
+
+    def retract(self, timestamp: Any, symbol: Symbol = None) -> Forecast:
+        """Take back the bar of `symbol` at `timestamp`, and return the forecast without it.
+
+        Raises:
+            DataError: if the stream holds no such bar, or too few would be left.
+        """
+        with self._lock:
+            state = self._state(symbol)
+            instant, _ = locate(timestamp, state.series)
+            return self._advance({state.symbol: state.retracted(instant)})
 
     def update_many(self, bars: Any) -> Forecast:
         """Add any number of bars of any symbols, and forecast those symbols in one batch.
 
-        `bars` is a frame, or a list of mappings or tuples with the arguments of `update`. A symbol with a bad bar gets
-        none of its bars, and is listed in the forecast's `left_out`; if that leaves no symbol, it is an error.
+        Args:
+            bars: a frame, or a list of mappings or tuples with the arguments of `update`.
+
+        Returns:
+            The forecast. A symbol with a bad bar gets none of its bars, and is listed in `left_out`.
+
+        Raises:
+            DataError: if that leaves no symbol.
         """
-        groups: dict[Symbol, list[Any]] = {}
         faults: dict[Symbol, str] = {}
+        changed: States = {}
         with self._lock:
-            only = self.symbols[0] if len(self._tracks) == 1 else None
-            for record in bars if isinstance(bars, list | tuple | Iterator) else _records(bars, faults):
+            for symbol, records in self._by_symbol(bars, faults).items():
                 try:
-                    fields = fields_of(record)
-                    symbol = fields.get("symbol")
-                    groups.setdefault(only if symbol is None else str(symbol), []).append(fields)
-                except DataError as error:
-                    faults[only] = str(error)
-            if None in faults and only is not None:
-                faults[only] = faults.pop(None)
-            changed: Tracks = {}
-            for symbol in (symbol for symbol in groups if symbol not in faults):
-                try:
-                    track = self._track(symbol)
-                    changed[symbol] = track.extended(*(check_bar(fields, track.zone) for fields in groups[symbol]))
+                    state = self._state(symbol)
+                    state = state.extended(*(check_bar(fields, state.series) for fields in records))
+                    state.input  # noqa: B018 (it raises if the symbol can no longer be forecast)
+                    changed[symbol] = state
                 except DataError as error:
                     faults[symbol] = str(error)
             left_out = [LeftOut(symbol, reason) for symbol, reason in faults.items()]
             require_some(len(changed), left_out or [LeftOut(None, "there are no bars")])
             return self._advance(changed, left_out)
 
+    def _by_symbol(self, bars: Any, faults: dict[Symbol, str]) -> dict[Symbol, list[Mapping[str, Any]]]:
+        """Group bars by their symbol. A symbol with a bar that can't be read goes into `faults` instead."""
+        groups: dict[Symbol, list[Mapping[str, Any]]] = {}
+        only = self.symbols[0] if len(self._states) == 1 else None
+        for record in bars if isinstance(bars, list | tuple | Iterator) else _records(bars, faults):
+            try:
+                fields = fields_of(record)
+            except DataError as error:
+                faults[only] = str(error)
+            else:
+                symbol = fields.get("symbol")
+                groups.setdefault(only if symbol is None else str(symbol), []).append(fields)
+        if None in faults and only is not None:
+            faults[only] = faults.pop(None)
+        return {symbol: records for symbol, records in groups.items() if symbol not in faults}
+
     def forecast(self, symbol: Symbol = None) -> Forecast:
-        """Forecast one symbol, or all, from the bars so far."""
+        """Forecast one symbol, or all, from the bars so far. One that is far behind the others is unreliable.
+
+        Raises:
+            DataError: if the stream has no such symbol.
+        """
         with self._lock:
-            return self._advance(self._chosen(symbol))
+            forecast = self._advance(self._chosen(symbol))
+            usual = statistics.median_high(int(state.history.instants[-1]) for state in self._states.values())
+        forecast.inputs = [_marked_if_stale(one, usual) for one in forecast.inputs]
+        return forecast
 
     def split(self, ratio: float, *, symbol: Symbol = None, effective: Any = None) -> None:
-        """Rescale for `ratio` new shares to each old one (2 for a two-for-one split), and refresh.
+        """Rescale a symbol's bars for a split.
 
-        It applies to the bars before the timestamp `effective`, or to all that the stream has.
+        Args:
+            ratio: new shares for each old one, such as 2 for a two-for-one split.
+            symbol: the symbol.
+            effective: the timestamp of the first bar at the new price; by default, all bars so far are rescaled.
+
+        Raises:
+            OptionError: if the ratio is out of range.
+            DataError: if the stream has no such symbol.
         """
-        if isinstance(ratio, bool) or not isinstance(ratio, Real) or ratio < 1e-6 or not ratio <= 1e6:
+        if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 1e-6 <= float(ratio) <= 1e6:
             raise OptionError(f"ratio must be a number from 1e-6 to 1e6, not {ratio!r}")
         with self._lock:
-            track = self._track(symbol)
-            track = track.split(float(ratio), None if effective is None else instant_of(effective, track.zone))
-            self._resident.read([track.symbol], [track.window()])
-            self._tracks = self._tracks | {track.symbol: track}
+            state = self._state(symbol)
+            instant = None if effective is None else locate(effective, state.series)[0]
+            self._advance({state.symbol: state.split(float(ratio), instant)})
 
     def refresh(self, symbol: Symbol = None) -> None:
-        """Renew the window and the statistics of one symbol, or all. Another thread's updates go on meanwhile."""
+        """Do now the work that later updates of one symbol, or of all, would share. No forecast changes by it.
+
+        Another thread's updates go on meanwhile. Raises DataError if the stream has no such symbol.
+        """
         for _ in self.refresh_in_steps(symbol):
             time.sleep(1e-4)  # locks are not fair: without a pause, an update that is waiting would never get its turn
 
     def refresh_in_steps(self, symbol: Symbol = None) -> Iterator[None]:
-        """`refresh`, pausing after each small piece of work. Between pieces the stream can be used, or this dropped."""
-        for name in self._chosen(symbol):
-            with self._lock:
-                if name not in self._tracks:
-                    continue
-                old = self._tracks[name]
-                new = old.renewed()
-                pieces = self._resident.rebuild(name, new.window(), _REFRESH_ROWS)
-            while self._refresh_piece(old, new, pieces):
+        """Do `refresh`, yielding after each small piece. Between pieces the stream can be used, or this dropped."""
+        symbols = list(self._chosen(symbol))
+        for first in range(0, len(symbols), _REFRESH_ROWS):
+            while self._refresh_piece(symbols[first : first + _REFRESH_ROWS]):
                 yield
+        for name in symbols:
+            with self._lock:
+                if name in self._states:
+                    self._states[name].learn_next_timetable()
 
-    def _refresh_piece(self, old: SymbolWindow, new: SymbolWindow, pieces: Iterator[None]) -> bool:
-        """Whether there is more to do."""
+    def _refresh_piece(self, symbols: Sequence[Symbol]) -> bool:
+        """Cache some more rows of these symbols' next windows, and return whether there were any."""
         with self._lock:
-            current = self._tracks.get(old.symbol)
-            if current is None or current.stats is not old.stats:  # it has left, or been refreshed since
-                return False
-            for _ in pieces:
-                return True
-            new = new.with_bars_of(current)
-            self._resident.read([new.symbol], [new.window()])
-            self._tracks = self._tracks | {new.symbol: new}
-            return False
+            states = [self._states[symbol] for symbol in symbols if symbol in self._states]
+            windows = {state.symbol: state.next_window for state in states if state.next_window}
+            return self._cache.build_ahead(windows, _REFRESH_ROWS)
 
     def add(self, bars: Any) -> list[LeftOut]:
-        """Let symbols join with their history, or start one again. Returns those that can't, with their reasons."""
-        usable, left_out = select(read_table(bars), self._rules.lookback, None, self._rules.clean)
+        """Let symbols join with their history, or start one again.
+
+        Args:
+            bars: the history, as for `Runtime.stream`.
+
+        Returns:
+            The symbols that can't join, with their reasons.
+
+        Raises:
+            DataError: if none can, or they don't fit the stream's other symbols.
+            OptionError: if the stream would be too large, or its calibration is for another bar size.
+        """
+        usable, left_out = select(read_table(bars), self.settings, None, self._rules.clean)
         require_some(len(usable), left_out)
         with self._lock:
-            self._join({series.symbol: SymbolWindow.open(self._rules, series, history) for series, history in usable})
+            self._join({series.symbol: SymbolState(self._rules, series).detached() for series, _ in usable})
         return left_out
 
     def remove(self, symbol: Symbol) -> None:
-        """Its memory is kept for the next symbol that joins."""
+        """Stop following `symbol`. Its memory is kept for the next one. Raises DataError if it is not followed."""
         with self._lock:
-            leaving = self._track(symbol)
-            self._tracks = {name: track for name, track in self._tracks.items() if track is not leaving}
+            leaving = self._state(symbol)
+            self._states = {name: state for name, state in self._states.items() if state is not leaving}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the bars, statistics and settings, from which `Runtime.restore` goes on with the same forecasts."""
-        saved = snapshot.Snapshot(self.settings, self._rules, list(self._tracks.values()), self._calibration)
+        """Write the bars and the settings to `path` atomically. `Runtime.restore` goes on from them.
+
+        Raises:
+            OptionError: if the path holds something other than a snapshot, or can't be written to.
+            OSError: if the write fails, as on a full disk. The stream and any earlier snapshot are unharmed.
+        """
+        saved = snapshot.Snapshot(self._rules, list(self._states.values()), self._calibration)
         snapshot.write(path, self._engine.model, saved)
 
-    def _track(self, symbol: Symbol) -> SymbolWindow:
-        if symbol is None and len(self._tracks) == 1:
-            return next(iter(self._tracks.values()))
+    def _state(self, symbol: Symbol) -> SymbolState:
+        if symbol is None and len(self._states) == 1:
+            return next(iter(self._states.values()))
         if symbol is None:
-            raise DataError(f"the stream has {len(self._tracks)} symbols, so a bar needs its symbol")
-        if (track := self._tracks.get(str(symbol))) is None:
+            raise DataError(f"the stream has {len(self._states)} symbols, so a bar needs its symbol")
+        if (state := self._states.get(str(symbol))) is None:
             raise DataError(f"the stream has no symbol {symbol!r:.40}: add it with its history first")
-        return track
+        return state
 
-    def _chosen(self, symbol: Symbol) -> Tracks:
-        tracks = self._tracks.values() if symbol is None and self._tracks else [self._track(symbol)]
-        return {track.symbol: track for track in tracks}
+    def _chosen(self, symbol: Symbol) -> States:
+        states = self._states.values() if symbol is None and self._states else [self._state(symbol)]
+        return {state.symbol: state for state in states}
 
-    def _join(self, joining: Tracks) -> None:
-        tracks = self._tracks | joining
-        if None in tracks and len(tracks) > 1:
+    def _join(self, joining: States) -> None:
+        states = self._states | joining
+        if None in states and len(states) > 1:
             raise DataError("bars with no symbol column can't share a stream with others")
-        if len(zones := {track.zone for track in tracks.values()}) > 1 and None in zones:
+        zones = {state.series.zone for state in states.values()}
+        if None in zones and len(zones) > 1:
             raise DataError("a stream's symbols must all have a time zone, or all have none")
-        if len(tracks) > MAX_SYMBOLS:
-            raise OptionError(f"a stream holds at most {MAX_SYMBOLS:,} symbols, not {len(tracks):,}")
-        self.settings.check_size(len(tracks))
+        if len(states) > MAX_SYMBOLS:
+            raise OptionError(f"a stream holds at most {MAX_SYMBOLS:,} symbols, not {len(states):,}")
+        self.settings.check_size(len(states))
         if self._calibration:
-            sizes = [bar_size(track.history.instants) for track in joining.values()]
+            sizes = [bar_size(state.history.instants) for state in joining.values()]
             self._calibration.check(self._engine, self.settings, sizes)
         if joining:
-            self._resident.keep([*tracks])
-            # The last bar apart, then a forecast: the first update finds all that it needs recorded and in memory.
-            windows = [track.window() for track in joining.values()]
-            self._resident.read([*joining], [Window(bars[:-1], stamps) for bars, stamps in windows])
+            self._cache.keep([*states])
+            # Reading the last bar apart, and then forecasting, records the passes that the first update will run.
+            self._cache.read(
+                {symbol: _first_rows(state.window, len(state.window.bars) - 1) for symbol, state in joining.items()}, {}
+            )
             self._advance(joining)
 
-    def _advance(self, changed: Tracks, left_out: Sequence[LeftOut] = ()) -> Forecast:
-        engine, settings = self._engine, self.settings
-        inputs = [track.origin(settings.horizon) for track in changed.values()]
-        paths = sample_paths(_Caches(self._resident, [*changed]), inputs, settings)
-        forecast = Forecast(paths, inputs, engine.label, settings, left_out)
+    def _advance(self, changed: States, left_out: Sequence[LeftOut] = ()) -> Forecast:
+        """Forecast from the `changed` states, and then make them the stream's."""
+        settings = self.settings
+        inputs = [state.input for state in changed.values()]
+        windows = {symbol: state.window for symbol, state in changed.items()}
+        next_windows = {
+            symbol: _first_rows(state.next_window, state.plan.next_rows)
+            for symbol, state in changed.items()
+            if state.plan.next_rows and state.next_window
+        }
+        rollout = self._cache.forecast(windows, next_windows, uniforms_for(inputs, settings), settings.sampling)
+        forecast = Forecast(finish_rollout(rollout, inputs, settings), inputs, self._engine.label, settings, left_out)
         forecast.correction = self._calibration.correct if self._calibration else None
-        self._tracks = self._tracks | changed
+        self._states = self._states | changed
         return forecast
 
 
+def _first_rows(window: Window, count: int) -> Window:
+    return Window(window.bars[:count], window.stamps)
+
+
+def _marked_if_stale(one: ForecastInput, usual: int) -> ForecastInput:
+    """Return the input with a warning, if its last bar is long before the `usual` last bar of a stream's symbols."""
+    history = one.history
+    if not is_long_before(history.instants, usual):
+        return one
+    ends, others = (format_instant(instant, one.zone) for instant in (history.instants[-1], usual))
+    warning = f"stale: the last traded bar is at {ends}, and other symbols run to {others}"
+    return one._replace(history=history._replace(warning=warning))
+
+
 def _records(frame: Any, faults: dict[Symbol, str]) -> Iterable[dict[str, Any]]:
-    """A frame's rows as bars. A symbol that the reader finds fault with goes into `faults`."""
+    """Yield a frame's rows as bars. A symbol that the reader finds fault with goes into `faults`."""
     table = read_table(frame)
     for i, series in enumerate(table.series()):
         if i in table.faults:
             faults[series.symbol] = table.explain(table.faults[i])
-        for instant, values in zip(series.instants.tolist(), np.transpose(series.columns).tolist(), strict=True):
-            known = (None if math.isnan(value) else value for value in values)
-            yield dict(fields_of((format_instant(instant, series.zone), *known, series.symbol)))
+        rows = np.transpose(series.columns).tolist()
+        for row, (instant, values) in enumerate(zip(series.instants.tolist(), rows, strict=True)):
+            factors = (None if prices is None else prices[row] for prices in (series.adj_close, series.pre_close))
+            yield dict(fields_of((format_instant(instant, series.zone), *values, series.symbol, *factors)))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_rt.data.cleaning import stretches
-from kronos_rt.data.clock import calendar_fields, format_instant, to_instant
+from kronos_rt.data.clock import format_instant, to_instant
 from kronos_rt.data.scaling import normalise, statistics
 from kronos_rt.data.series import CLOSE, HIGH, LOW, MIN_BARS, OPEN, VOLUME, Series
+from kronos_rt.data.stamps import calendar_fields
 from kronos_rt.errors import DataError
 
 VOLUME_DROPOUT = 0.05  # the share of training windows whose volume and amount are zeroed
@@ -100,7 +101,7 @@ class WindowSampler:
         stretch, offset = _pick(rng, np.maximum(latest - earliest + 1, 0), count)
         rows = (earliest[stretch] + offset)[:, None] + np.arange(-lookback, horizon)
         values = self.values[rows]
-        bars = normalise(values, statistics(values[:, :lookback]))
+        bars = np.array([normalise(window, statistics(window[:lookback])) for window in values])
         bars[rng.random(count) < volume_dropout, :, VOLUME:] = 0
         if mirror:
             flipped = rng.random(count) < 0.5
@@ -183,7 +184,7 @@ def split_by_date(
 
 def _moving_stretches(series: Series) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the instants and bars of each cleaned stretch, split again around every long run of equal closes."""
-    for instants, bars, _ in stretches(series):
+    for instants, bars, *_ in stretches(series):
         # Each run of equal closes lies between two neighbouring edges.
         edges = np.flatnonzero(np.diff(bars[:, CLOSE], prepend=np.nan, append=np.nan) != 0)
         start = 0

@@ -4,7 +4,6 @@ import runpy
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -57,12 +56,15 @@ def test_each_line_gets_its_answer_and_a_bad_one_stops_nothing(rt, command, tmp_
         for message, expected in [
             (COMING[0], twin.update(**COMING[0])),
             (COMING[1:4], twin.update_many(COMING[1:4])),
+            ({"op": "retract", "timestamp": COMING[2]["timestamp"]}, twin.retract(COMING[2]["timestamp"])),
+            ({"op": "amend", **COMING[2]}, twin.amend(**COMING[2])),
             ({"op": "amend", **scaled(COMING[1], 1.001)}, twin.amend(**scaled(COMING[1], 1.001))),
         ]:
             (answer,) = ask(process, message)["forecasts"]
             np.testing.assert_array_equal(answer["paths"], expected.paths[0])
             np.testing.assert_array_equal(answer["close_q90"], expected.quantiles(0.9)[0, :, 0])
             assert (answer["stats_age"], answer["clipped"]) == (expected.stats_age[0], False)
+            assert answer["missing_bars"] == expected.missing_bars[0]
         assert answer["timestamp"] == [COMING[4]["timestamp"], COMING[5]["timestamp"]]
         assert ask(process, {"op": "split", "ratio": 2})["ok"]
     assert process.returncode == 0
@@ -71,19 +73,16 @@ def test_each_line_gets_its_answer_and_a_bad_one_stops_nothing(rt, command, tmp_
 
 
 @pytest.mark.skipif(os.name != "posix", reason="no handler runs on SIGTERM")
-def test_it_restores_refreshes_while_it_waits_and_saves_when_stopped(rt, command, tmp_path):
-    rt.stream(HISTORY.assign(symbol="A"), lookback=40).save(tmp_path / "live.stream")
+def test_it_restores_and_saves_when_stopped(rt, command, tmp_path):
+    twin = rt.stream(HISTORY.assign(symbol="A"), lookback=40)
+    twin.save(tmp_path / "live.stream")
     with start(*command, "--restore", tmp_path / "live.stream", "--refresh-after", 2) as process:
-        assert ask(process, COMING[:2])["forecasts"][0]["stats_age"] == 2
-        for _ in range(1000):
-            if (age := ask(process, {"op": "forecast"})["forecasts"][0]["stats_age"]) == 0:
-                break
-            time.sleep(0.05)
-        assert age == 0
+        for bar in COMING[:12]:
+            assert ask(process, bar)["forecasts"][0]["close"] == twin.update(**bar).mean[0, :, 3].tolist()
         assert ask(process, {"op": "add", "bars": [bar | {"symbol": "B"} for bar in COMING[:20]]})["ok"]
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 130
-    assert rt.restore(tmp_path / "live.stream").stats_age == {"A": 0, "B": 0}
+    assert rt.restore(tmp_path / "live.stream").symbols == ["A", "B"]
 
 
 def test_options_that_would_be_ignored_or_destroy_a_file_are_refused(command, tmp_path, capsys):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kronos_rt.data.scaling import clipped, denormalise, finish_paths, normalise, statistics
+from kronos_rt.data.scaling import clipped, finish_paths, normalise, statistics
 from tests.oracle import synthetic_bars
 
 VALUES = synthetic_bars(200).drop(columns="timestamp").to_numpy()
@@ -13,13 +13,9 @@ def test_scores_do_not_depend_on_the_scale(scale):
     np.testing.assert_allclose(normalise(VALUES * scale, statistics(VALUES * scale)), expected, atol=1e-6)
 
 
-def test_statistics_are_the_same_to_the_bit_in_any_layout_or_batch():
-    alone = statistics(VALUES)
-    for other in (
-        statistics(np.asfortranarray(VALUES)),
-        [part[1] for part in statistics(np.stack([VALUES + 1, VALUES]))],
-    ):
-        assert all(np.array_equal(a, b) for a, b in zip(alone, other, strict=True))
+def test_statistics_are_the_same_to_the_bit_in_any_layout():
+    layouts = statistics(np.ascontiguousarray(VALUES)), statistics(np.asfortranarray(VALUES))
+    assert all(np.array_equal(a, b) for a, b in zip(*layouts, strict=True))
 
 
 def test_a_column_that_varies_only_by_rounding_is_flat():
@@ -29,7 +25,7 @@ def test_a_column_that_varies_only_by_rounding_is_flat():
     assert not normalise(values, stats).any()
     assert not clipped(values, stats).any()
     assert clipped(values + 0.01, stats).all()
-    np.testing.assert_allclose(denormalise(np.ones((2, 3, 6), np.float32), stats), 0.3)
+    np.testing.assert_allclose(finish_paths(np.ones((2, 3, 6), np.float32), stats, 0.3, 0, raw=True), 0.3)
 
 
 def test_the_shift_puts_the_rebuilt_close_on_the_last_close():

@@ -6,8 +6,9 @@ import pandas as pd
 import pytest
 
 from kronos_rt import DataError, OptionError
-from kronos_rt.data.clock import calendar_fields, format_instant, from_wall, to_instant, to_wall
+from kronos_rt.data.clock import format_instant, from_wall, to_instant, to_wall
 from kronos_rt.data.schedule import infer_schedule, timetable_instants
+from kronos_rt.data.stamps import calendar_fields
 from kronos_rt.io.readers.reading import to_series
 from tests.data.bars import PRICES, instants, known_bars
 

@@ -63,7 +63,7 @@ def test_padding_leaves_other_slots_alone(engines):
         keys = rng.permutation(7)[: rng.integers(1, 8)].tolist()
         lengths[keys] = np.clip(lengths[keys] + rng.integers(-4, 7, len(keys)), 1, 29)
         job = [cut(lengths)[key] for key in keys], uniforms(len(keys), 2, 3), Sampling()
-        assert_same(cache.forecast(keys, *job), plain.forecast(*job))
+        assert_same(cache.forecast(dict(zip(keys, job[0], strict=True)), {}, *job[1:]), plain.forecast(*job))
 
 
 def test_padding_never_passes_the_end_of_a_cache(tiny):
@@ -71,7 +71,7 @@ def test_padding_never_passes_the_end_of_a_cache(tiny):
     cache = PrefixCache(engine_of(tiny, ReferenceKernels(), True), 31, 2, 1)
     cache.keep([0])
     for length in (29, 31, 14, 31):
-        assert np.isfinite(cache.forecast([0], cut([length]), uniforms(1, 2, 1), Sampling()).bars).all()
+        assert np.isfinite(cache.forecast({0: cut([length])[0]}, {}, uniforms(1, 2, 1), Sampling()).bars).all()
 
 
 @given(st.integers(1, 65_536), st.integers(1, 65_536))

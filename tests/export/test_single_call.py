@@ -14,7 +14,7 @@ from kronos_export.onnx.values import placeholder
 from kronos_export.onnx.writer import to_model
 from kronos_rt.backends.bundle.ort import open_session
 from kronos_rt.data import scaling
-from kronos_rt.data.clock import calendar_fields
+from kronos_rt.data.stamps import calendar_fields
 from kronos_rt.engine.job import Sampling, Window, draw_uniforms
 from kronos_rt.runtime import Runtime
 from tests.export.equality import ForecastJob, assert_same_paths
@@ -51,7 +51,7 @@ def test_equals_the_runtimes_forecast(session, cpu_engine, lookback, horizon, se
     expected = Runtime(cpu_engine).forecast(bars, horizon, samples=10, clean=False, **options).paths
     paths, clipped = session.run(None, inputs)
     scale = inputs["bars"].std(1)[:, None, None]
-    normalised = scaling.normalise(inputs["bars"], scaling.statistics(inputs["bars"]))
+    normalised = [scaling.normalise(one, scaling.statistics(one)) for one in inputs["bars"]]
     windows = list(map(Window, normalised, inputs["calendar"]))
     same_job = ForecastJob(windows, inputs["uniforms"], Sampling(**options))
     assert_same_paths(paths / scale, expected / scale, cpu_engine, same_job)
@@ -77,10 +77,12 @@ def test_scaling_agrees_with_its_specification(tmp_path):
     (tmp_path / "scaling.onnx").write_bytes(model.SerializeToString())
     normalised, clipped, finished = open_session(tmp_path / "scaling.onnx", 1).run(None, feed)
 
-    stats = scaling.statistics(bars)
-    np.testing.assert_allclose(normalised, scaling.normalise(bars, stats), rtol=0, atol=1e-6)
-    assert clipped.tolist() == scaling.clipped(bars, stats)[:, -1, 3].tolist() == [i == 4 for i in range(7)]
-    np.testing.assert_allclose(finished, scaling.finish_paths(paths, stats, bars[:, -1, 3], rebuilt), rtol=1e-11)
+    for i, one in enumerate(bars):
+        stats = scaling.statistics(one)
+        np.testing.assert_allclose(normalised[i], scaling.normalise(one, stats), rtol=0, atol=1e-6)
+        assert clipped[i] == scaling.clipped(one, stats)[-1, 3] == (i == 4)
+        expected = scaling.finish_paths(paths[i], stats, one[-1, 3], rebuilt[i])
+        np.testing.assert_allclose(finished[i], expected, rtol=1e-11)
     assert 0 < finished[6, ..., :4].min() < 0.1 and finished[5, ..., :4].min() < 0
 
 

@@ -81,12 +81,16 @@ def test_quantiles_rise_with_their_level_at_any_price(rt, calibration, shift):
         ({"samples": 5}, "`samples` 4, not 5"),
         ({"raw": True}, "`raw`"),
         ({"horizon": 5}, "reaches `horizon` 4"),
-        ({"lookback": 60}, "`lookback` 24, not 60"),
     ],
 )
 def test_other_settings_are_refused(rt, calibration, options, words):
     with pytest.raises(OptionError, match=words):
         rt.forecast(market(), calibration=calibration, **SMALL | options)
+
+
+def test_a_much_longer_lookback_is_refused(tiny, calibration):
+    with pytest.raises(OptionError, match="`lookback` 24, not 60"):
+        kronos_rt.load(tiny, max_context=80).forecast(market(), **SMALL | {"lookback": 60}, calibration=calibration)
 
 
 def test_another_model_or_bar_size_is_refused(rt, calibration):

@@ -242,7 +242,7 @@ def test_future_and_calendar(rt):
     [
         *(({"horizon": value}, "horizon must be") for value in (0, 97, 2.5, True, "3", 10**12)),
         *(({"samples": value}, "samples must be") for value in (0, 10**9)),
-        *(({"lookback": value}, "lookback must be") for value in (15, 10**9)),
+        *(({"lookback": value}, "lookback must be") for value in (15, 16.5)),
         *(({"temperature": value}, "temperature") for value in (-1, float("nan"), float("inf"), "hot")),
         *(({"top_p": value}, "top_p") for value in (0, 1.1)),
         ({"top_k": -1}, "top_k"),

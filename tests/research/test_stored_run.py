@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import kronos_rt
-from kronos_rt.research import shards
+from kronos_rt.errors import OptionError
 
 TESTS = Path(__file__).parents[1]
 
@@ -20,8 +21,9 @@ def walk(folder):
     return rt.walk_forward(bars, horizon=2, lookback=16, samples=2, windows=3, resume=folder)
 
 
-def test_version_1_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(kronos_rt, "__version__", "0.1.0")  # one run never mixes two releases' numbers
+def test_version_1_reads_as_one_table_and_is_not_mixed_with_this_release_s_numbers(tmp_path):
     folder, fresh = shutil.copytree(TESTS / "research" / "fixtures" / "shards-1", tmp_path / "run"), walk(None)
-    monkeypatch.setattr(shards.ShardTask, "run", None)
-    pd.testing.assert_frame_equal(walk(folder), fresh, rtol=1e-4)
+    outcomes = ["cutoff", "timestamp", "actual_open", "actual_close"]
+    pd.testing.assert_frame_equal(pd.read_parquet(folder)[outcomes], fresh[outcomes])
+    with pytest.raises(OptionError, match="release"):
+        walk(folder)

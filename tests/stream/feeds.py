@@ -17,6 +17,13 @@ def scaled(bar, factor, names=PRICES):
     return bar | {name: bar[name] * factor for name in names}
 
 
+def assert_same(ours, theirs):
+    """Two forecasts agree to the bit, in their paths, their timestamps and their status."""
+    np.testing.assert_array_equal(ours.paths, theirs.paths)
+    np.testing.assert_array_equal(ours.instants, theirs.instants)
+    assert (ours.reliable.tolist(), ours.stats_age.tolist()) == (theirs.reliable.tolist(), theirs.stats_age.tolist())
+
+
 def assert_stateless(rt, forecast):
     """A stream's forecast is the stateless one on the same window with the same statistics, to the bit."""
     np.testing.assert_array_equal(forecast.paths, sample_paths(rt.engine, forecast.inputs, forecast.settings))

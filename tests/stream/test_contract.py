@@ -1,4 +1,4 @@
-"""A stream against the stateless engine, and against a plain list of the bars that it was given."""
+"""A stream's forecast is a function of its bars, whatever the calls that brought them."""
 
 import sys
 import threading
@@ -11,73 +11,121 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kronos_rt
-from kronos_rt.engine.session import Session
-from tests.oracle import COLUMNS
-from tests.stream.feeds import PRICES, assert_stateless, feed, scaled
+from kronos_rt.data.visibility import CLIPPED
+from kronos_rt.engine import rollout
+from tests.oracle import COLUMNS, synthetic_bars
+from tests.stream.feeds import PRICES, assert_same, assert_stateless, feed, scaled
 
-ACTIONS = st.sampled_from(["update"] * 4 + ["replace", "refresh", "part", "amend", "split", "catch up", "restore"])
+ACTIONS = st.sampled_from(
+    ["update"] * 4
+    + ["form", "refresh", "part", "amend", "split", "catch up", "restore", "miss", "retract", "stray", "jump", "blank"]
+)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(
     steps=st.lists(st.tuples(ACTIONS, st.integers(1, 40)), min_size=8, max_size=25),
-    lookback=st.sampled_from([16, 40, 70, 77]),
+    lookback=st.sampled_from([16, 40, 70, 77, None]),
     horizon=st.sampled_from([1, 3]),
-    start=st.sampled_from([17, 90]),
+    start=st.sampled_from([19, 90, 400]),
+    freq=st.sampled_from(["h", "B"]),
 )
-def test_any_sequence_equals_the_stateless_forecast(rt, tmp_path_factory, steps, lookback, horizon, start):
-    history, coming = feed(start, 1000)
-    live, bars, unfinished = rt.stream(history, horizon, samples=3, lookback=lookback), history.to_dict("records"), None
+def test_any_calls_give_the_forecast_of_a_new_stream_on_the_same_bars(
+    rt, tmp_path_factory, steps, lookback, horizon, start, freq
+):
+    history, coming = feed(start, 1100, freq=freq)
+    options = {"horizon": horizon, "samples": 3, "lookback": lookback}
+    live, bars, unfinished = rt.stream(history, **options), history.to_dict("records"), None
     for action, n in steps:
         if action in ("update", "catch up"):
-            new, coming = (coming[:n], coming[n:]) if action == "catch up" else (coming[:1], coming[1:])
-            bars += new
-            live.update_many(new)
-        elif action in ("replace", "amend"):
-            row = -1 if action == "replace" else -min(n, 15) - 1
+            count = n if action == "catch up" else 1
+            live.update_many(coming[:count])
+            bars += coming[:count]
+            del coming[:count]
+        elif action == "form":  # the bar is sent while it forms, and perhaps far from where it closes
+            live.update(**scaled(coming[0], 1 + n / 300, ["high", "close"]))
+            bars.append(coming.pop(0))
+            live.update(**bars[-1])
+        elif action == "blank":
+            bars.append(coming.pop(0) | {"volume": np.nan, "amount": np.nan})
+            live.update(**bars[-1])
+        elif action == "jump":
+            coming = [scaled(coming[0], 1.15, ["high", "close"]), *(scaled(bar, 1.15) for bar in coming[1:])]
+        elif action == "amend":
+            row = -min(n, 15)
             bars[row] = scaled(bars[row], 1 + n / 1e4)
-            (live.update if action == "replace" else live.amend)(**bars[row])
+            live.amend(**bars[row])
+        elif action == "miss":
+            live.update_many(coming[1:3])
+            live.amend(**coming[0])
+            bars += coming[:3]
+            del coming[:3]
+        elif action == "retract" and len(bars) > 30:
+            live.retract(bars.pop(-min(n, 15))["timestamp"])
+        elif action == "stray":
+            live.update(**coming[0] | {"timestamp": coming[0]["timestamp"] + pd.Timedelta(days=30)})
+            live.retract(coming[0]["timestamp"] + pd.Timedelta(days=30))
         elif action == "split":
             live.split(2)
             bars, coming = ([scaled(scaled(bar, 0.5), 2, ["volume"]) for bar in part] for part in (bars, coming))
         elif action == "refresh":
             live.refresh()
-            assert live.forecast().stats_age == 0
         elif action == "part":  # of a refresh, which goes on among the other steps
             unfinished = unfinished or live.refresh_in_steps()
             unfinished = None if next(unfinished, True) else unfinished
-        else:
+        elif action == "restore":
             path = tmp_path_factory.getbasetemp() / "contract.stream"
             live.save(path)
-            before, live, unfinished = live.forecast(), rt.restore(path), None
-            np.testing.assert_array_equal(live.forecast().paths, before.paths)
+            live, unfinished = rt.restore(path), None
 
         forecast = live.forecast()
         assert_stateless(rt, forecast)
-        (origin,), age = forecast.inputs, forecast.stats_age[0]
-        expected = pd.DataFrame(bars[-min(lookback, len(bars) - age) - age :])
-        np.testing.assert_array_equal(origin.history.values, expected[COLUMNS])
-        assert age < 32 and len(expected) + horizon <= rt.context
+        assert_same(forecast, rt.stream(pd.DataFrame(bars[-300:]), **options).forecast())
+        used = forecast.inputs[0].history.values
+        np.testing.assert_array_equal(used[:, :4], pd.DataFrame(bars[-len(used) :])[PRICES])
+        assert forecast.stats_age[0] < 32 and len(used) + horizon <= rt.context
 
 
-def test_statistics_come_from_closed_bars_and_stay_until_32_bars_old(rt):
-    history, coming = feed(60, 70, volatility=1e-3)
+@pytest.fixture(scope="module")
+def wide(tiny):
+    """The context of the published models."""
+    return kronos_rt.load(tiny, backend="cpu", threads=1, max_context=512)
+
+
+def sideways(history, later, amplitude=1.0, **options):
+    """A feed whose prices stay in a range, so that no window is renewed for a jump."""
+    bars = synthetic_bars(history + later, 0, **options)
+    closes = 100 + amplitude * np.sin(np.arange(len(bars)) / 3)
+    opens = np.roll(closes, 1)
+    bars[PRICES] = np.column_stack([opens, np.maximum(opens, closes), np.minimum(opens, closes), closes])
+    return bars[:history], bars[history:].to_dict("records")
+
+
+def test_statistics_come_from_closed_bars_and_renew_every_16_bars(wide):
+    history, coming = sideways(500, 70)
     bars = pd.concat([history, pd.DataFrame(coming)])[COLUMNS].to_numpy()
-    live = rt.stream(history, lookback=40)
-    with mock.patch("kronos_rt.stream.window.clipped", return_value=np.zeros((1, 6), bool)):
-        for count, bar in enumerate(coming, 1):
-            forecast, end = live.update(**bar), 60 + count // 32 * 32
-            assert forecast.stats_age == count % 32
-            np.testing.assert_allclose(forecast.inputs[0].stats.mean, bars[end - 40 : end - 1].mean(0))
+    live, ages = wide.stream(history, samples=1, lookback=400), []
+    for count, bar in enumerate(coming, 501):
+        forecast = live.update(**bar)
+        ages.append(age := forecast.stats_age[0])
+        np.testing.assert_allclose(forecast.inputs[0].stats.mean, bars[count - age - 384 : count - age].mean(0))
+        assert forecast.health["bars"][0] == 384 + age
+    assert ages == [16 + (ages[0] + i) % 16 for i in range(70)]
+
+
+def test_symbols_do_not_renew_together(wide):
+    history, _ = sideways(300, 0)
+    live = wide.stream(pd.concat(history.assign(symbol=f"S{i}") for i in range(20)), samples=1, lookback=128)
+    assert len(set(live.stats_age.values())) >= 8
 
 
 @pytest.fixture
-def positions():
-    """How many positions each pass of the encoder ran."""
-    with mock.patch.object(Session, "encode", autospec=True, side_effect=Session.encode) as encode:
+def rows():
+    """Call it for the number of rows that each window has sent through the encoder since the last call."""
+    with mock.patch.object(rollout, "encode", side_effect=rollout.encode) as encode:
 
         def since_last():
-            counts = [call.args[3].shape[:2] for call in encode.call_args_list]
+            counts = [len(bars) for call in encode.call_args_list for bars in call.args[3]]
             encode.reset_mock()
             return counts
 
@@ -86,30 +134,62 @@ def positions():
 
 @pytest.mark.parametrize("columns", [COLUMNS, COLUMNS[:5], PRICES], ids=len)
 @pytest.mark.parametrize("given", [COLUMNS, PRICES], ids=len)
-def test_a_new_or_replaced_bar_costs_one_position(rt, positions, columns, given):
-    history, coming = feed()
+def test_after_a_refresh_a_new_or_replaced_bar_costs_one_row(wide, rows, columns, given):
+    history, coming = sideways(300, 20)
     history = history[["timestamp", *columns]].copy()
     if "volume" in history:
-        history.loc[30, "volume"] = np.nan
-    live = rt.stream(history, lookback=40)
-    positions()
-    for bar in coming[:6]:
+        history.loc[280, "volume"] = np.nan
+    live = wide.stream(history, samples=2, lookback=128)
+    for bar in coming:
         bar = {name: bar[name] for name in ("timestamp", *given) if name in history}
-        for version in (bar, scaled(bar, 1.001)):
-            assert_stateless(rt, live.update(**version))
-            assert positions()[:-1] == [(1, 1)]  # the last is the stateless forecast's
+        live.refresh()
+        for version in (scaled(bar, 1.001), bar):
+            rows()
+            forecast = live.update(**version)
+            assert rows() == [1]
+        assert_stateless(wide, forecast)
 
 
-def test_a_real_jump_does_not_cost_a_refresh_for_each_clipped_bar(tiny, positions):
-    rt = kronos_rt.load(tiny, backend="cpu", threads=1, max_context=512)
-    history, coming = feed(400, 31, volatility=1e-4)
-    live = rt.stream(history, samples=2, lookback=400)
-    positions()
+@pytest.mark.parametrize(("freq", "most"), [("5min", 27), ("B", 52), ("bh", 52)])
+def test_with_no_refresh_each_update_does_a_share_of_the_next_prefill(wide, rows, freq, most):
+    history, coming = sideways(500, 300, freq=freq)
+    live = wide.stream(history, samples=1, lookback=400)
+    rows()
+    for bar in coming:
+        live.update(**bar)
+        assert 1 <= sum(rows()) <= most
+
+
+def test_a_jump_renews_the_window_at_once_from_few_bars(wide, rows):
+    history, coming = sideways(500, 60, amplitude=0.5)
+    live = wide.stream(history, samples=2, lookback=400)
     coming = [scaled(coming[0], 1.08, ["high", "close"]), *(scaled(bar, 1.08) for bar in coming[1:])]
+    rows()
     forecasts = [live.update(**bar) for bar in coming]
-    clipped = [bool(forecast.clipped[0]) for forecast in forecasts]
-    assert all(clipped[:14]) and not any(clipped[22:]) and not forecasts[0].reliable[0]
-    assert 1 <= sum(count > 1 for _, count in positions()) <= 3
+    assert forecasts[0].clipped[0] and not forecasts[0].reliable[0]
+    # No window can show the new price until five bars have come at it.
+    assert [forecast.inputs[0].visibility == CLIPPED for forecast in forecasts] == [True] * 4 + [False] * 56
+    assert all(forecast.reliable[0] for forecast in forecasts[16:])
+    prefills = [count for count in rows() if count > 27]
+    assert 1 <= len(prefills) <= 5 and set(prefills) == {128}
+
+
+def test_the_default_lookback_is_shortened_after_a_long_fall(wide):
+    history, coming = sideways(700, 5)
+    history = history.copy()
+    history[PRICES] = history[PRICES].mul(np.interp(np.arange(700), [250, 450], [60, 1]), axis=0)
+    shortened, explicit = (wide.stream(history, lookback=lookback).update(**coming[0]) for lookback in (None, 447))
+    assert shortened.reliable[0] and shortened.health["bars"][0] < 260 and "lookback is" in shortened.notes[0]
+    assert not explicit.reliable[0]
+
+
+def test_an_interrupted_refresh_changes_no_forecast(wide):
+    history, coming = sideways(300, 20)
+    history = pd.concat(history.assign(symbol=name) for name in "ABCDEF")
+    live, twin = (wide.stream(history, samples=2, lookback=200) for _ in range(2))
+    for bar in coming:
+        next(live.refresh_in_steps(), None)
+        assert_same(*(one.update_many([bar | {"symbol": name} for name in "ABCDEF"]) for one in (live, twin)))
 
 
 def test_an_isolated_tick_is_doubted_and_then_dropped(rt):
@@ -130,7 +210,7 @@ def test_an_unannounced_split_is_doubted_until_the_history_can_start_after_it(rt
     assert forecasts[15].reliable[0] and forecasts[15].health["bars"][0] == 16
     told.update_many(halved[:3])
     told.split(2, effective=halved[0]["timestamp"])
-    assert told.forecast().reliable[0] and told.forecast().health["bars"][0] == 40
+    assert told.forecast().reliable[0] and told.forecast().health["bars"][0] >= 35
 
 
 def test_an_adjusted_history_goes_on_without_its_adjustments(rt):
@@ -138,16 +218,18 @@ def test_an_adjusted_history_goes_on_without_its_adjustments(rt):
     unadjusted = history.assign(adj_close=history["close"])
     unadjusted.loc[:45, PRICES] *= 2
     values = rt.stream(unadjusted, lookback=40).update(**coming[0]).inputs[0].history.values
-    np.testing.assert_allclose(values[:-1, :4], history[PRICES][-40:])
+    np.testing.assert_allclose(values[:-1, :4], history[PRICES][1 - len(values) :])
 
 
 def test_a_long_halt_holds_the_window_and_not_the_filler(rt):
-    history, coming = feed(60, 700)
+    history, coming = feed(60, 1500)
     live, close = rt.stream(history, samples=1, lookback=40), history["close"].iloc[-1]
+    before = live.forecast().health["bars"][0]
     for bar in coming:
         forecast = live.update(bar["timestamp"], close, close, close, close, 0, 0)
-    assert forecast.health["bars"][0] == 40 and len(live._tracks[None].instants) < 500
+    assert forecast.health["bars"][0] == before and len(live._states[None].series.instants) < 900
     assert forecast.to_frame()["timestamp"][0] > coming[-1]["timestamp"]
+    assert "stale" in forecast.notes[0] and not forecast.reliable[0]
 
 
 def test_an_interrupt_at_any_line_leaves_the_stream_as_it_was(rt):
@@ -158,7 +240,7 @@ def test_an_interrupt_at_any_line_leaves_the_stream_as_it_was(rt):
     def interrupt_after(lines):
         def trace(frame, event, argument):
             nonlocal lines
-            if "kronos" not in frame.f_code.co_filename or live._tracks is not tracks:
+            if "kronos" not in frame.f_code.co_filename or live._states is not states:
                 return None
             lines -= event == "line"
             if lines == 0:
@@ -167,7 +249,7 @@ def test_an_interrupt_at_any_line_leaves_the_stream_as_it_was(rt):
 
         return trace
 
-    tracks, interrupted = live._tracks, 0
+    states, interrupted = live._states, 0
     for lines in range(1, 100_000, 3):
         sys.settrace(interrupt_after(lines))
         try:
@@ -178,7 +260,7 @@ def test_an_interrupt_at_any_line_leaves_the_stream_as_it_was(rt):
         finally:
             sys.settrace(None)
         np.testing.assert_array_equal(live.forecast().paths, before)
-        tracks = live._tracks
+        states = live._states
     assert interrupted > 100
     np.testing.assert_array_equal(forecast.paths, after)
 

@@ -4,14 +4,16 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
 import kronos_rt
 from kronos_rt.data.clock import HOUR
 from kronos_rt.errors import DataError, ModelError, OptionError
 from kronos_rt.forecast.calibration import Calibration
+from kronos_rt.io.readers.table import timestamps
 from kronos_rt.model.checkpoint import random_checkpoint
-from tests.oracle import TINY
-from tests.stream.feeds import feed
+from tests.oracle import COLUMNS, TINY
+from tests.stream.feeds import assert_same, feed
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -47,10 +49,19 @@ def test_a_calibration_applies_and_is_kept(rt, tmp_path):
         rt.stream(feed(freq="5min")[0], lookback=40, calibration=calibration)
 
 
-def test_version_1_opens():
-    live = kronos_rt.load(FIXTURES / "model", backend="cpu").restore(FIXTURES / "version-1.stream")
-    assert live.stats_age == {"A": 3, "B": 0}
-    np.testing.assert_allclose(live.forecast().paths, np.loadtxt(FIXTURES / "version-1.txt").reshape(2, 2, 2, 6), 1e-4)
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_stored_version_opens_with_all_its_bars(version):
+    rt, path = kronos_rt.load(FIXTURES / "model", backend="cpu"), FIXTURES / f"version-{version}.stream"
+    live, stored = rt.restore(path), load_file(path)
+    assert live.symbols == ["A", "B"] and (live.settings.horizon, live.settings.samples) == (2, 2)
+    frames = [
+        pd.DataFrame(stored[f"{i}.values"], columns=COLUMNS).assign(
+            symbol=symbol, timestamp=timestamps(stored[f"{i}.instants"], live.forecast().inputs[i].zone)
+        )
+        for i, symbol in enumerate(live.symbols)
+    ]
+    options = {name: getattr(live.settings, name) for name in ("horizon", "samples", "lookback", "seed")}
+    assert_same(live.forecast(), rt.stream(pd.concat(frames), **options, **vars(live.settings.sampling)).forecast())
 
 
 def test_another_model_is_refused(saved, tiny):
@@ -66,7 +77,9 @@ def test_another_model_is_refused(saved, tiny):
         (lambda data: data[:-9], "damaged"),
         (lambda data: b"", "damaged"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum"),
-        (lambda data: data.replace(b'version\\": 1', b'version\\": 2'), "Upgrade"),
+        (lambda data: data.replace(b'version\\": 2', b'version\\": 3'), "Upgrade"),
+        (lambda data: data.replace(b"0.values", b"0.valuez"), "damaged"),
+        (lambda data: data.replace(b"0.instants", b"0.instantz"), "damaged"),
     ],
 )
 def test_a_damaged_or_newer_snapshot_is_refused(rt, saved, damage, message):
@@ -78,11 +91,11 @@ def test_a_damaged_or_newer_snapshot_is_refused(rt, saved, damage, message):
 def test_saving_loses_nothing(rt, saved, tmp_path):
     live, before = rt.restore(saved), saved.read_bytes()
 
-    def half_written(arrays, path, metadata):
-        path.write_bytes(b"half")
+    def half_written(path, data):
+        path.write_text("half")
         raise OSError("disk full")
 
-    with mock.patch("kronos_rt.stream.snapshot.save_file", half_written), pytest.raises(OSError, match="full"):
+    with mock.patch.object(Path, "write_bytes", half_written), pytest.raises(OSError, match="full"):
         live.save(saved)
     assert saved.read_bytes() == before and list(tmp_path.iterdir()) == [saved]
     (tmp_path / "bars.csv").write_text("precious")

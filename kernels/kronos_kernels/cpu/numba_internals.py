@@ -39,7 +39,7 @@ from numba import float32, int64, njit, types  # noqa: E402
 from numba.core import cgutils  # noqa: E402
 from numba.core.event import Listener, install_listener  # noqa: E402
 from numba.core.registry import cpu_target  # noqa: E402
-from numba.extending import intrinsic, models, register_model  # noqa: E402
+from numba.extending import intrinsic, models, register_jitable, register_model  # noqa: E402
 
 # What Numba compiles for, in LLVM's words: "x86_64-unknown-linux-gnu" and {"+avx2", "-avx512f", ...}, for example.
 TARGET_TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
@@ -48,6 +48,9 @@ TARGET_FEATURES = frozenset(_features.split(","))
 # The decorator of a function that only compiled code calls. It gets no wrapper for Python, which saves compile time,
 # and no reference counting, so it can't make arrays.
 jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+# The same for a function that Python can still call as it is.
+register_without_runtime = register_jitable(error_model="numpy", _nrt=False)
 
 
 class _CompileNotice(Listener):
@@ -64,12 +67,15 @@ class _CompileNotice(Listener):
         pass
 
 
+_compile_notice = _CompileNotice()
+
+
 def compile_entry_point(function: Callable[..., Any], signature: Any) -> Any:
     """Compile `function` for one Numba `signature`, or load it from the disk cache. The result releases the GIL."""
     compiled = njit(nogil=True, error_model="numpy", _nrt=False)(function)
     with contextlib.suppress(RuntimeError):  # A read-only container has no folder for a cache.
         compiled.enable_caching()
-    with install_listener("numba:run_pass", _CompileNotice()):
+    with install_listener("numba:run_pass", _compile_notice):
         compiled.compile(signature)
     compiled.disable_compile()
     return compiled

@@ -4,7 +4,7 @@ HISTORY is a file of past bars, as for `forecast`. Each line of standard input t
 
   {"timestamp": "2024-06-03T09:35", "open": 10.1, "high": 10.3, "low": 10, "close": 10.2, "volume": 900}
   [{"symbol": "A", "timestamp": ...}, {"symbol": "B", "timestamp": ...}]
-  {"op": "amend" | "split" | "add" | "remove" | "forecast" | "refresh" | "save", ...}
+  {"op": "amend" | "retract" | "split" | "add" | "remove" | "forecast" | "refresh" | "save", ...}
 
 examples:
   feed | kronos-rt stream btc.csv --model kronos-small --samples 10 --snapshot btc.stream
@@ -34,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--refresh-after",
         type=int,
-        default=16,
+        default=0,
         metavar="BARS",
-        help="while waiting, renew statistics that are this old; 32 leaves it to the updates (default: 16)",
+        help="while waiting, build the next cache once statistics are this old; 32 never does (default: 0)",
     )
     options.add_reading_options(parser)
 
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     from kronos_rt.io.readers.reading import read_table
     from kronos_rt.stream.snapshot import check_target
 
-    whole_number("`refresh_after`", args.refresh_after, 1)
+    whole_number("`refresh_after`", args.refresh_after, 0)
     if args.snapshot:
         check_target(args.snapshot)
     settings = options.sampling_options(args) | options.given(args, "calendar", "calibration")

@@ -4,23 +4,7 @@ from zoneinfo import available_timezones
 
 import numpy as np
 
-from kronos_rt.data.clock import DAY, offset_at, offset_name, offsets_at
-
-# Many zones have the same rules, so the ones that markets use are tried first.
-_MARKET_ZONES = (
-    "America/New_York",
-    "America/Chicago",
-    "Europe/London",
-    "Europe/Berlin",
-    "Europe/Athens",
-    "America/Los_Angeles",
-    "America/Denver",
-    "Australia/Sydney",
-    "Pacific/Auckland",
-    "America/Sao_Paulo",
-    "Europe/Moscow",
-    "Asia/Jerusalem",
-)
+from kronos_rt.data.clock import DAY, MARKET_ZONES, offset_at, offset_name, offsets_at
 
 
 def find_zone(instants: np.ndarray, offsets: np.ndarray) -> str | None:
@@ -39,7 +23,7 @@ def find_zone(instants: np.ndarray, offsets: np.ndarray) -> str | None:
             return False
         return np.array_equal(offsets_at(instants, zone), offsets)
 
-    return next(filter(fits, _MARKET_ZONES), None) or next(filter(fits, sorted(available_timezones())), None)
+    return next(filter(fits, MARKET_ZONES), None) or next(filter(fits, sorted(available_timezones())), None)
 
 
 def second_occurrences(walls: np.ndarray, ambiguous: np.ndarray, symbols: np.ndarray | None) -> list[int]:

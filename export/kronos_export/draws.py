@@ -7,15 +7,19 @@ is allowed only where `possible_tokens` finds more than one token.
 import numpy as np
 
 from kronos_rt.engine.job import Sampling
+from kronos_rt.engine.token_order import TokenOrder
 
 
-def possible_tokens(logits: np.ndarray, uniforms: np.ndarray, sampling: Sampling, tolerance: float) -> np.ndarray:
+def possible_tokens(
+    logits: np.ndarray, uniforms: np.ndarray, sampling: Sampling, order: np.ndarray, tolerance: float
+) -> np.ndarray:
     """Find every token that `Kernels.sample` could draw from logits that are close to these.
 
     Args:
         logits: [..., vocabulary].
         uniforms: [...], the random number of each draw.
         sampling: the temperature and the filter.
+        order: [vocabulary], the token id at each rank of the CDF.
         tolerance: how far each logit may be from the given one.
 
     Returns:
@@ -23,7 +27,7 @@ def possible_tokens(logits: np.ndarray, uniforms: np.ndarray, sampling: Sampling
         rounding of a boundary of the CDF, or if rounding decides which tokens the filter keeps.
     """
     temperature, top_k, top_p = sampling.settings().tolist()
-    scores = (logits.astype(np.float64) - logits.max(-1, keepdims=True)) / temperature
+    scores = (logits[..., order].astype(np.float64) - logits.max(-1, keepdims=True)) / temperature
     # This is the most that the difference of two scores can change by.
     slack = 2 * tolerance / temperature
     # The kernels add up the CDF in float32.
@@ -41,11 +45,16 @@ def possible_tokens(logits: np.ndarray, uniforms: np.ndarray, sampling: Sampling
     numbers = uniforms[..., None].astype(np.float64)
     can_begin_below = least_before <= (numbers + sum_error) * (least_before + most_from)
     can_end_above = most_through >= (numbers - sum_error) * (most_through + least_after)
-    return maybe_kept & can_begin_below & can_end_above
+    return (maybe_kept & can_begin_below & can_end_above)[..., np.argsort(order)]
 
 
 def uncertain_steps(
-    coarse_logits: np.ndarray, fine_logits: np.ndarray, uniforms: np.ndarray, sampling: Sampling, tolerance: float
+    coarse_logits: np.ndarray,
+    fine_logits: np.ndarray,
+    uniforms: np.ndarray,
+    sampling: Sampling,
+    order: TokenOrder,
+    tolerance: float,
 ) -> np.ndarray:
     """Find the steps at which rounding could change either subtoken.
 
@@ -54,13 +63,14 @@ def uncertain_steps(
         fine_logits: the same for the fine head.
         uniforms: [paths, horizon, 2], the random numbers that the paths were sampled with.
         sampling: the temperature and the filter.
+        order: the order of the engine that sampled them.
         tolerance: how far each logit may be from the given one.
 
     Returns:
         bool [paths, horizon].
     """
-    coarse = possible_tokens(coarse_logits, uniforms[..., 0], sampling, tolerance)
-    fine = possible_tokens(fine_logits, uniforms[..., 1], sampling, tolerance)
+    coarse = possible_tokens(coarse_logits, uniforms[..., 0], sampling, order.coarse, tolerance)
+    fine = possible_tokens(fine_logits, uniforms[..., 1], sampling, order.fine, tolerance)
     return (coarse.sum(-1) > 1) | (fine.sum(-1) > 1)
 
 

@@ -94,7 +94,7 @@ def export(
     with atomic(output) as staged:
         staged.mkdir()
         forward = symbolic_forward(checkpoint, precision)
-        manifest = Manifest(forward.model, format, precision, limits, source, built_with, files={})
+        manifest = Manifest(forward.model, format, precision, limits, source, built_with, forward.token_order, files={})
         write_graphs(staged, forward, manifest)
         del forward  # It holds a copy of the weights, and the check makes two more.
         manifest = replace(manifest, files={name: describe(staged / name) for name in FILES})

@@ -26,6 +26,9 @@ Recorder = Callable[[Callable[[], None]], Replay]
 
 NORM_EPSILON = 1e-5
 CALENDAR_SIZES = (60, 24, 7, 32, 13)  # minute, hour, weekday, day, month
+# `sample` returns this id for logits that are not finite. Operations that take ids accept it without reading out of
+# bounds, and their results for that path then mean nothing.
+NO_TOKEN = -1
 
 # The most that a kernel set may pad a cache. The engine counts on these when it keeps to a memory budget.
 SUFFIX_CACHE_STEP = 4  # The capacity of a suffix cache may be rounded up to a multiple of this.
@@ -212,18 +215,22 @@ class Operations(Arrays, Protocol):
         `tokens` is int32 [S, N, T, 2]. `stamps` is int32 [S, T, 5], the same for all paths.
         """
 
-    def sample(self, logits: Array, uniforms: Array, settings: Array, coarse: Array | None = None) -> Array:
-        """Draw a subtoken by inverse CDF, in vocabulary order over the tokens that the filter keeps.
+    def sample(
+        self, logits: Array, uniforms: Array, settings: Array, order: Array, coarse: Array | None = None
+    ) -> Array:
+        """Draw a subtoken by inverse CDF, in the given order over the tokens that the filter keeps.
 
         Args:
             logits: [S, N, 1, V].
             uniforms: [S, N, 2]. The first number draws the coarse subtoken, and the second the fine one.
             settings: float32 [temperature, top-k or 0, top-p], with at most one filter on. Top-k keeps ties. Top-p
                 keeps a token if those more likely hold at most p.
+            order: int32 [V], the token id at each rank. The CDF adds up the tokens in this order.
             coarse: None to draw the coarse subtoken, or that subtoken to draw the fine one.
 
         Returns:
-            The coarse subtoken [S, N, 1, 1] or, given `coarse`, both subtokens [S, N, 1, 2].
+            The coarse subtoken [S, N, 1, 1] or, given `coarse`, both subtokens [S, N, 1, 2]. The subtoken is
+            NO_TOKEN for a path that has any logit which is not finite.
         """
 
 

@@ -40,12 +40,14 @@ class Engine:
     Attributes:
         budget: the bytes that one call may take. The idle sessions together keep within it too.
         max_lookback: the longest history that it accepts.
+        token_order: the order in which each vocabulary is sampled.
     """
 
     def __init__(self, stages: Stages, backend: str, policy: PoolPolicy | None = None) -> None:
         self.stages, self.backend, self.model = stages, backend, stages.model
         self.name, self.context, self.label = self.model.name, self.model.context, self.model.label
         self.max_lookback = MAX_LOOKBACK
+        self.token_order = stages.token_order
         self.budget = stages.memory.budget.bytes
         self._observers: list[PassObserver] = []
         self.planner = Planner(self.model, stages.memory.budget.rows)
@@ -74,6 +76,7 @@ class Engine:
             OptionError: if a lookback or the horizon is out of range.
             DataError: if a window's bars or stamps are malformed.
             OutOfMemoryError: if the device can't hold one path of one series.
+            BackendError: if the model's logits or bars are not finite.
         """
         _, paths, horizon, _ = uniforms.shape
 
@@ -115,8 +118,7 @@ class Engine:
         capacity = Capacity(1, paths, int(length), horizon)
         session = Session(self.stages, capacity, keep_logits=True, observers=self._observers)
         # At a huge temperature all tokens are equally likely, so the middle of a token's share of [0, 1) draws it.
-        config = self.model.predictor
-        uniforms = ((tokens + 0.5) / [2**config.s1_bits, 2**config.s2_bits]).astype(np.float32)
+        uniforms = self.token_order.uniforms_that_draw(tokens)
         result = self._run(session, [window], uniforms[None], paths, Sampling(temperature=1e30), None)
         history, coarse, fine = (session.memory.read(buffer)[0] for buffer in (session.history_tokens, *session.logits))
         return history[0, :length], coarse[:paths, :horizon], fine[:paths, :horizon], result

@@ -8,6 +8,7 @@ import numpy as np
 
 from kronos_kernels.api import Array, Operations, Span
 from kronos_rt.engine.stages import Model, Stack, State
+from kronos_rt.engine.token_order import token_order
 from kronos_rt.engine.weights import BlockWeights, fingerprint, pack_weights
 from kronos_rt.model.checkpoint import Checkpoint
 
@@ -35,7 +36,8 @@ class Forward(Generic[KernelSet]):
         self.memory: KernelSet = kernels
         with ThreadPoolExecutor(1) as executor:  # Hashing releases the GIL, so it runs while the weights are packed.
             digest = executor.submit(fingerprint, checkpoint)
-            self.weights = pack_weights(checkpoint, kernels)
+            self.token_order = token_order(checkpoint)
+            self.weights = pack_weights(checkpoint, self.token_order, kernels)
         self.model = Model(
             name=checkpoint.name,
             predictor=checkpoint.predictor_config,
@@ -92,10 +94,10 @@ class Forward(Generic[KernelSet]):
         k, w = self.kernels, self.weights
         assert state.prefix is not None
         coarse_logits = k.linear(hidden, w.coarse_logits)
-        coarse = k.sample(coarse_logits, uniforms, settings)
+        coarse = k.sample(coarse_logits, uniforms, settings, w.coarse_order)
         mixed = k.fine_attention(w.fine.queries, coarse, state.suffix[-1], state.prefix[-1], span)
         fine_logits = k.linear(k.linear(mixed, w.fine.out, residual=hidden), w.fine.logits, norm=True)
-        return k.sample(fine_logits, uniforms, settings, coarse), coarse_logits, fine_logits
+        return k.sample(fine_logits, uniforms, settings, w.fine_order, coarse), coarse_logits, fine_logits
 
     def decode(self, tokens: Array, state: State, span: Span) -> Array:
         """Return the bars of `tokens`."""

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from kronos_kernels.api import NO_TOKEN
 from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.session import Session
+from kronos_rt.errors import BackendError
 
 Progress = Callable[[int], object]  # It is called with the number of tokens just drawn.
 
@@ -132,6 +134,20 @@ def decoded_lengths(session: Session, lengths: np.ndarray, horizon: int) -> np.n
     return np.minimum(lengths, max(session.stages.model.context - horizon, 1))
 
 
+def _require_finite(session: Session, tokens: np.ndarray, bars: np.ndarray) -> None:
+    """Raise a BackendError if the sampler met logits that are not finite, or the decoder gave such bars."""
+    if tokens.min() == NO_TOKEN:
+        what = "logits"
+    elif not np.isfinite(bars).all():
+        what = "bars"
+    else:
+        return
+    raise BackendError(
+        f"{session.stages.model.name} gave {what} that are not finite. Its weights are damaged, or its activations "
+        "are too large for this precision: try float32."
+    )
+
+
 def sample(
     session: Session,
     slots: np.ndarray,
@@ -154,6 +170,9 @@ def sample(
 
     Returns:
         The paths, in the order of `slots`.
+
+    Raises:
+        BackendError: if the model's logits or bars are not finite.
     """
     _, paths, horizon, _ = uniforms.shape
     lengths, stamps = _lengths([window.bars for window in windows]), [window.stamps for window in windows]
@@ -170,6 +189,7 @@ def sample(
         written = np.s_[slot_range, : numbers.shape[1], :horizon]
         bars.append(read(session.path_bars[written])[rows])
         tokens.append(read(session.path_tokens[written])[rows])
+        _require_finite(session, tokens[-1], bars[-1])
     rebuilt, counts = read(session.history_bars[slot_range]), decoded_lengths(session, lengths, horizon)
     history = [rebuilt[row, 0, :count] for row, count in zip(rows, counts, strict=True)]
     return Rollout(np.concatenate(bars, axis=1), np.concatenate(tokens, axis=1), history)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from kronos_kernels.api import Array, Cache, Memory, Span
+from kronos_rt.engine.token_order import TokenOrder
 from kronos_rt.model.config import FINE_HEADS, PredictorConfig, TokenizerConfig
 from kronos_rt.model.label import ModelLabel
 
@@ -60,6 +61,7 @@ class Stages(Protocol):
     """
 
     model: Model
+    token_order: TokenOrder  # in which `draw` samples
 
     @property
     def memory(self) -> Memory:
@@ -104,7 +106,7 @@ class Stages(Protocol):
             span: its `start` counts the tokens drawn before.
 
         Returns:
-            The tokens [S, N, 1, 2], the coarse logits and the fine logits.
+            The tokens [S, N, 1, 2], the coarse logits and the fine logits. Logits that are not finite give NO_TOKEN.
         """
 
     def decode(self, tokens: Array, state: State, span: Span) -> Array:

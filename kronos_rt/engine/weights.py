@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_kernels.api import Array, Embedding, Matrix, Operations
+from kronos_rt.engine.token_order import TokenOrder
 from kronos_rt.model.checkpoint import Checkpoint
 from kronos_rt.model.config import FINE_HEADS, PredictorConfig
 
@@ -41,6 +42,8 @@ class Weights(NamedTuple):
     final_gain: Array
     coarse_logits: Matrix
     fine: FineHead
+    coarse_order: Array  # These two are a `TokenOrder`.
+    fine_order: Array
     bits_in: Matrix  # with 1 / sqrt(bits)
     decoder: list[BlockWeights]
     bars_out: Matrix
@@ -131,8 +134,11 @@ def _fine_head(packer: WeightPacker, config: PredictorConfig) -> FineHead:
     )
 
 
-def pack_weights(checkpoint: Checkpoint, kernels: Operations) -> Weights:
-    """Return the weights of `checkpoint`, folded and packed for `kernels`. A full device raises MemoryError."""
+def pack_weights(checkpoint: Checkpoint, order: TokenOrder, kernels: Operations) -> Weights:
+    """Return the weights of `checkpoint` and its token `order`, folded and packed for `kernels`.
+
+    A full device raises MemoryError.
+    """
     config, tokenizer = checkpoint.predictor_config, checkpoint.tokenizer_config
     predictor = WeightPacker(kernels, checkpoint.predictor)
     encoder = WeightPacker(kernels, checkpoint.tokenizer, exact=True)  # Rounding here would flip bits of the tokens.
@@ -148,6 +154,8 @@ def pack_weights(checkpoint: Checkpoint, kernels: Operations) -> Weights:
         final_gain=kernels.constant(checkpoint.predictor["norm.weight"]),
         coarse_logits=predictor.matrix("head.proj_s1"),
         fine=_fine_head(predictor, config),
+        coarse_order=kernels.constant(order.coarse),
+        fine_order=kernels.constant(order.fine),
         bits_in=kernels.matrix(bits_in, checkpoint.tokenizer["post_quant_embed.bias"]),
         decoder=decoder.blocks("decoder", tokenizer.n_dec_layers - 1, tokenizer_head_size),
         bars_out=decoder.matrix("head"),

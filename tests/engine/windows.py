@@ -1,5 +1,7 @@
 """Inputs for the engine, and the reference's answers to them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kronos_rt.engine.job import Window, draw_uniforms
@@ -16,6 +18,15 @@ def window(lookback, horizon, seed=0):
 
 def uniforms(series, paths, horizon, seed=0):
     return np.stack([draw_uniforms(seed, position, 0, paths, horizon) for position in range(series)])
+
+
+def overflowing(checkpoint, head):
+    """The checkpoint with finite weights from which one logit of `head` overflows."""
+    weight = checkpoint.predictor[f"{head}.weight"].copy()
+    weight[7] = 1e38
+    gain = "norm.weight" if head == "head.proj_s1" else "dep_layer.cross_attn.out_proj.bias"
+    changed = {f"{head}.weight": weight, gain: checkpoint.predictor[gain] + np.float32(100)}
+    return replace(checkpoint, predictor={**checkpoint.predictor, **changed})
 
 
 def reference_score(checkpoint, window, history, tokens):

@@ -44,7 +44,8 @@ def assert_same_paths(ours, theirs, oracle=None, job=None):
         assert oracle, message
         tokens = oracle.forecast(*job).tokens[series]
         _, coarse, fine, _ = oracle.score(job.windows[series], tokens)
-        assert uncertain_steps(coarse, fine, job.uniforms[series], job.sampling, LOGIT_TOLERANCE)[path, step], message
+        draws = job.uniforms[series], job.sampling, oracle.token_order
+        assert uncertain_steps(coarse, fine, *draws, LOGIT_TOLERANCE)[path, step], message
 
 
 def assert_same_rollouts(ours, theirs, oracle, job):
@@ -54,7 +55,8 @@ def assert_same_rollouts(ours, theirs, oracle, job):
         tokens = ours.tokens[series]
         _, coarse, fine, followed = oracle.score(job.windows[series], tokens)
         for head, logits in enumerate((coarse, fine)):
-            possible = possible_tokens(logits, job.uniforms[series, ..., head], job.sampling, LOGIT_TOLERANCE)
+            draws = job.uniforms[series, ..., head], job.sampling, oracle.token_order[head]
+            possible = possible_tokens(logits, *draws, LOGIT_TOLERANCE)
             is_possible = np.take_along_axis(possible, tokens[..., head, None], axis=-1)
             assert is_possible.all(), f"series {series} has a token that rounding can't explain"
         expected[series] = followed.bars[0]

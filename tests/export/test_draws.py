@@ -10,10 +10,13 @@ from kronos_rt.engine.job import Sampling
 from tests.engine.windows import uniforms, window
 from tests.export.equality import SAMPLINGS, ForecastJob, assert_same_paths, assert_same_rollouts
 
+ORDER = np.random.default_rng(1).permutation(32).astype(np.int32)
+
 
 def reference_draws(logits, numbers, sampling):
     arguments = logits[None, :, None], np.stack([numbers, numbers], -1)[None], sampling.settings()
-    return ReferenceKernels().sample(*(torch.tensor(array, dtype=torch.float32) for array in arguments)).numpy().ravel()
+    tensors = [torch.tensor(array, dtype=torch.float32) for array in arguments]
+    return ReferenceKernels().sample(*tensors, torch.tensor(ORDER)).numpy().ravel()
 
 
 @pytest.mark.parametrize("sampling", [*SAMPLINGS, Sampling(top_k=100), Sampling(top_p=1e-6)], ids=str)
@@ -21,12 +24,12 @@ def test_every_draw_from_nearby_logits_is_possible_and_few_others_are(sampling):
     rng = np.random.default_rng(0)
     logits, numbers = rng.normal(0, 2, (2000, 32)).astype(np.float32), rng.random(2000, np.float32)
     numbers[:2] = 0, 1 - 2**-24
-    possible = possible_tokens(logits, numbers, sampling, tolerance=0.02)
+    possible = possible_tokens(logits, numbers, sampling, ORDER, tolerance=0.02)
     drawn = np.zeros_like(possible)
     for _ in range(20):
         drawn[np.arange(2000), reference_draws(logits + rng.choice([-0.02, 0.02], logits.shape), numbers, sampling)] = 1
     assert (drawn.sum(-1) > 1).any() and possible[drawn].all()
-    assert (possible_tokens(logits, numbers, sampling, tolerance=1e-5).sum(-1) == 1).mean() > 0.995
+    assert (possible_tokens(logits, numbers, sampling, ORDER, tolerance=1e-5).sum(-1) == 1).mean() > 0.995
 
 
 @pytest.mark.parametrize(
@@ -41,7 +44,7 @@ def test_every_draw_from_nearby_logits_is_possible_and_few_others_are(sampling):
     ],
 )
 def test_draws_at_and_beside_a_boundary(probabilities, number, sampling, expected):
-    possible = possible_tokens(np.log(probabilities), np.array(number), sampling, tolerance=1e-5)
+    possible = possible_tokens(np.log(probabilities), np.array(number), sampling, np.arange(3), tolerance=1e-5)
     assert np.flatnonzero(possible).tolist() == expected
 
 
@@ -60,11 +63,15 @@ def with_number(job, number):
 @pytest.mark.parametrize("distance", [1e-6, 2e-4])
 def test_a_path_may_differ_only_from_a_draw_within_rounding_of_a_boundary(cpu_engine, job, distance):
     _, logits, _, _ = cpu_engine.score(job.windows[0], cpu_engine.forecast(*job).tokens[0])
-    weights = np.exp(logits[7, 2].astype(np.float64))
+    order = cpu_engine.token_order.coarse
+    weights = np.exp(logits[7, 2, order].astype(np.float64))
     boundary = weights[: weights.argmax()].sum() / weights.sum()
     job = with_number(job, boundary + distance)
     ours, theirs = cpu_engine.forecast(*with_number(job, boundary - 1e-6)), cpu_engine.forecast(*job)
-    assert ours.tokens[0, 7, 2, 0] == theirs.tokens[0, 7, 2, 0] - 1
+    assert (ours.tokens[0, 7, 2, 0], theirs.tokens[0, 7, 2, 0]) == (
+        order[weights.argmax() - 1],
+        order[weights.argmax()],
+    )
     if distance == 1e-6:
         assert_same_rollouts(ours, theirs, cpu_engine, job)
         assert_same_paths(ours.bars, theirs.bars, cpu_engine, job)

@@ -193,7 +193,7 @@ def test_a_damaged_or_missing_file(copied):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2; this release reads 1"),
+        ({"version": 99}, "format version 99; this release reads"),
         ({"version": "1"}, "no valid format version"),
         ({"limits": {}}, "edited or damaged"),
         ({"kind": None}, "not the manifest of a bundle"),

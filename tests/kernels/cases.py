@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from kronos_kernels.api import CALENDAR_SIZES, Embedding, Span
+from kronos_kernels.api import CALENDAR_SIZES, NO_TOKEN, Embedding, Span
 from kronos_kernels.scratch import Scratch
 
 
@@ -19,6 +19,18 @@ def normal(rng, *shape, scale=1.0):
 
 def ints(k, values):
     return k.constant(np.array(values, np.int32))
+
+
+def lookup_table(k, rng, rows, width, scale=1.0):
+    """A table whose first and last rows are equal, since NO_TOKEN may read either."""
+    values = normal(rng, rows, width, scale=scale)
+    values[-1] = values[0]
+    return k.constant(values)
+
+
+def with_no_token(k, ids):
+    ids[0, 0, 0] = NO_TOKEN
+    return ints(k, ids)
 
 
 def matrix(k, rng, outputs, inputs, bias=True, **options):
@@ -49,8 +61,8 @@ def attention(k, rng, heads, size, lengths, paths, counts, fine=False):
     past = k.constant(normal(rng, series, 1, history, width))
     new_inputs = [k.constant(normal(rng, series, paths, count, width)) for count in counts]
     starts = [ints(k, [start] * series) for start in np.cumsum([0, *counts])]
-    table = k.constant(normal(rng, 40, width, scale=size**-0.5))
-    ids = ints(k, rng.integers(0, 40, (series, paths, 1, 1)))
+    table = lookup_table(k, rng, 40, width, scale=size**-0.5)
+    ids = with_no_token(k, rng.integers(0, 40, (series, paths, 1, 1)))
 
     def self_attention():
         span = Span(slots, zero, zero)
@@ -104,20 +116,25 @@ def unbinarise(k, rng, rows, width, coarse, fine):
 
 
 def embed(k, rng, rows, width):
-    ids, stamps = tokens(k, rng, rows, 5, 6), ints(k, rng.integers(0, CALENDAR_SIZES, (rows[0], rows[2], 5)))
-    tables = Embedding(*(k.constant(normal(rng, count, width)) for count in (32, 64, sum(CALENDAR_SIZES))))
+    ids = with_no_token(k, rng.integers(0, [32, 64], (*rows, 2)))
+    stamps = ints(k, rng.integers(0, CALENDAR_SIZES, (rows[0], rows[2], 5)))
+    tables = Embedding(*(lookup_table(k, rng, count, width) for count in (32, 64, sum(CALENDAR_SIZES))))
     return lambda: [k.embed(ids, stamps, tables)]
 
 
-def sample(k, rng, settings, vocabulary=1024, rows=(2, 7), ties=False, numbers=None):
+def sample(k, rng, settings, vocabulary=1024, rows=(2, 7), ties=False, numbers=None, spoilt=()):
+    """Each value of `spoilt` replaces one logit of one path of the first series."""
     values = normal(rng, *rows, 1, vocabulary, scale=3)
+    for path, value in enumerate(spoilt):
+        values[0, path, 0, rng.integers(vocabulary)] = value
+    order = ints(k, rng.permutation(vocabulary))
     logits = k.constant(values.round() if ties else values)
     uniforms = k.constant(rng.random((*rows, 2), np.float32) if numbers is None else np.tile(numbers, (*rows, 1)))
     settings = k.constant(np.array(settings, np.float32))
 
     def run():
-        coarse = k.sample(logits, uniforms, settings)
-        return [coarse, k.sample(logits, uniforms, settings, coarse)]
+        coarse = k.sample(logits, uniforms, settings, order)
+        return [coarse, k.sample(logits, uniforms, settings, order, coarse)]
 
     return run
 
@@ -136,6 +153,7 @@ def take_and_put(k, rng, source_paths, paths, count, width, dtype):
 
 
 EXTREMES = np.array([0, 1 - 2**-24], np.float32)
+NOT_FINITE = (np.nan, np.inf, -np.inf)
 
 # Odd sizes, small enough for an interpreter.
 CASES = {
@@ -174,6 +192,9 @@ CASES = {
     "sample-top-p": partial(sample, settings=[0.6, 0, 0.9]),
     "sample-top-p-tiny": partial(sample, settings=[1, 0, 1e-6], vocabulary=64),
     "sample-extreme-numbers": partial(sample, settings=[1, 7, 1], numbers=EXTREMES),
+    "sample-not-finite": partial(sample, settings=[1, 0, 1], spoilt=NOT_FINITE),
+    "sample-not-finite-greedy": partial(sample, settings=[1, 1, 1], vocabulary=6, spoilt=NOT_FINITE),
+    "sample-not-finite-top-p": partial(sample, settings=[1, 0, 0.9], vocabulary=64, spoilt=NOT_FINITE),
     "buffer-tokens": partial(take_and_put, source_paths=5, paths=3, count=4, width=2, dtype=np.int32),
     "buffer-broadcast": partial(take_and_put, source_paths=1, paths=3, count=1, width=52, dtype=np.float32),
 }

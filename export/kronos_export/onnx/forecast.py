@@ -8,7 +8,7 @@ from kronos_export.onnx import scaling
 from kronos_export.onnx.kernels import OnnxCache
 from kronos_export.onnx.stages import Rotaries, SymbolicForward
 from kronos_export.onnx.values import Value, concat, constant, loop, op, where, zeros
-from kronos_kernels.api import CALENDAR_SIZES, Span
+from kronos_kernels.api import CALENDAR_SIZES, NO_TOKEN, Span
 from kronos_rt.backends.bundle.manifest import Limits
 from kronos_rt.data.series import CLOSE, MIN_BARS
 from kronos_rt.engine.stages import Stack, State
@@ -18,12 +18,20 @@ def _all(condition: Value) -> Value:
     return condition.cast(np.float32).reshape(-1).reduce("Min", 0) > 0
 
 
-def _check_inputs(inputs: Mapping[str, Value], context: int, limits: Limits) -> Value:
-    """Return 0 as int64 [1], from nodes that fail if the inputs break a rule.
+def _checked_zero(rules: Mapping[str, Value]) -> Value:
+    """Return 0 as int64 [1], from nodes that fail unless all `rules` hold.
 
     ONNX can't raise an error. So each rule has a Gather node that is named for it, whose index is out of range when the
     rule is broken.
     """
+    zero = constant([0], np.int64)
+    for rule, holds in rules.items():
+        zero = op("Gather", zero, op("Not", holds).cast(np.int64), label=f"kronos-rt: {rule}")
+    return zero
+
+
+def _input_rules(inputs: Mapping[str, Value], context: int, limits: Limits) -> dict[str, Value]:
+    """Return whether each rule on the inputs holds, by its wording."""
     bars, calendar, uniforms, sampling = (inputs[name] for name in ("bars", "calendar", "uniforms", "sampling"))
     series, lookback, paths, horizon = bars.size(0), bars.size(1), uniforms.size(1), uniforms.size(2)
     temperature, top_k, top_p = sampling.split(0, 3)
@@ -31,7 +39,7 @@ def _check_inputs(inputs: Mapping[str, Value], context: int, limits: Limits) -> 
     def equal(one: Value, other: Value) -> Value:
         return op("Equal", one, other, dtype=bool)
 
-    rules = {
+    return {
         "bars, calendar and uniforms must have the same number of series, at least 1": (
             equal(series, calendar.size(0)) & equal(series, uniforms.size(0)) & (series > 0)
         ),
@@ -51,10 +59,6 @@ def _check_inputs(inputs: Mapping[str, Value], context: int, limits: Limits) -> 
         "top-k must be a whole number, at least 0": (top_k >= 0) & (top_k <= op("Floor", top_k)),
         "top-p must be above 0 and at most 1": (top_p > 0) & (top_p <= 1),
     }
-    zero = constant([0], np.int64)
-    for rule, holds in rules.items():
-        zero = op("Gather", zero, op("Not", holds).cast(np.int64), label=f"kronos-rt: {rule}")
-    return zero
 
 
 def _settings(sampling: Value) -> Value:
@@ -75,7 +79,7 @@ def forecast_graph(
         inputs: the graph's inputs, by the names in its signature.
     """
     # Slicing from this 0 changes nothing, but makes all other nodes depend on the checks, so that those run first.
-    checked_zero = _check_inputs(inputs, forward.model.context, limits)
+    checked_zero = _checked_zero(_input_rules(inputs, forward.model.context, limits))
     bars, calendar, uniforms = (inputs[name].slice(0, checked_zero) for name in ("bars", "calendar", "uniforms"))
     series, lookback, paths, horizon = bars.size(0), bars.size(1), uniforms.size(1), uniforms.size(2)
     settings = _settings(inputs["sampling"])
@@ -117,6 +121,7 @@ def forecast_graph(
         return [concat([drawn, new_tokens], 2), *_cache_tensors(state.suffix)]
 
     drawn = loop(horizon - 1, [first_tokens, *_cache_tensors(paths_state.suffix)], step)[0]
+    drawn = drawn.slice(0, _checked_zero({"the model's logits must be finite": _all(drawn > NO_TOKEN)}))
 
     # Turn the tokens into prices.
     sampled = forward.decode(drawn, empty_state("decoder", paths, decoder.suffix), paths_span)

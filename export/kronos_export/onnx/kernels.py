@@ -24,7 +24,7 @@ from kronos_export.onnx.values import (
     where,
     zeros,
 )
-from kronos_kernels.api import CALENDAR_SIZES, NORM_EPSILON, Embedding, Span
+from kronos_kernels.api import CALENDAR_SIZES, NO_TOKEN, NORM_EPSILON, Embedding, Span
 from kronos_rt.errors import OptionError
 
 _MASKED = -1e30  # This is added to a score that must get no weight.
@@ -205,8 +205,12 @@ class OnnxKernels:
         x = tables.coarse.gather(tokens.gather(0, 3)) + tables.fine.gather(tokens.gather(1, 3))
         return _shaped_like(x + fields.reduce("Sum", 2, keep=False).unsqueeze(1), _with_shape(tokens))
 
-    def sample(self, logits: Value, uniforms: Value, settings: Value, coarse: Value | None = None) -> Value:
-        """See `Operations.sample`."""
+    def sample(
+        self, logits: Value, uniforms: Value, settings: Value, order: Value, coarse: Value | None = None
+    ) -> Value:
+        """See `Operations.sample`. ONNX reads an index of NO_TOKEN as a table's last row, so it is in bounds."""
+        is_finite = op("Abs", logits) <= np.finfo(np.float32).max
+        logits = where(is_finite, logits, 0).gather(order, 3)  # The order of NaN in a sort is not defined.
         temperature, top_k, top_p = settings.split(0, 3)
         vocabulary, last_axis = logits.size(3), constant(3, np.int64)
         # Sorting costs more than all the rest, so we rank only as many tokens as the filter needs.
@@ -226,9 +230,10 @@ class OnnxKernels:
         cdf = op("CumSum", weights, last_axis)
         target = uniforms.gather(0 if coarse is None else 1, 2).unsqueeze(2, 3) * cdf.slice(3, -1)
         # If rounding puts the target past the end of the CDF, the last token with any weight is drawn.
-        ids, possible = arange(vocabulary).cast(np.float32), weights > 0
-        last = (ids * possible.cast(np.float32)).reduce("Max", 3)
-        drawn = where((cdf > target) & possible, ids, last).reduce("Min", 3).cast(np.int32)
+        ranks, possible = arange(vocabulary).cast(np.float32), weights > 0
+        last = (ranks * possible.cast(np.float32)).reduce("Max", 3)
+        rank = where((cdf > target) & possible, ranks, last).reduce("Min", 3).cast(np.int32)
+        drawn = where(is_finite.cast(np.float32).reduce("Min", 3) > 0, order.gather(rank), NO_TOKEN)
         return drawn if coarse is None else concat([coarse, drawn], 3)
 
 

@@ -86,7 +86,7 @@ def _compare_window(
     rollout, stats = engine.forecast([window], uniforms[None], _SAMPLING), scaling.statistics(prices)
     expected = scaling.finish_paths(rollout.bars[0], stats, prices[-1, CLOSE], rollout.history[0][-1, CLOSE])
     _, coarse_logits, fine_logits, _ = engine.score(window, rollout.tokens[0])
-    is_uncertain = uncertain_steps(coarse_logits, fine_logits, uniforms, _SAMPLING, tolerance)
+    is_uncertain = uncertain_steps(coarse_logits, fine_logits, uniforms, _SAMPLING, engine.token_order, tolerance)
 
     inputs = {
         "bars": prices[None],

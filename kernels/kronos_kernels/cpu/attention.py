@@ -199,7 +199,8 @@ def attend(call: AttendCall, task: int, work: Floats) -> None:
 
     # All the rows meet the keys of the prefix in one product.
     for row in range(rows):
-        source = call.ids[batch_row + row] if not_null(call.ids) else batch_row + row
+        # An id of NO_TOKEN reads the table's first row.
+        source = max(call.ids[batch_row + row], 0) if not_null(call.ids) else batch_row + row
         copy(q + row * size, call.queries + source * width + head * size, size)
     slot_head = call.rows.slots[series] * suffix.heads + head
     prefix_length = call.rows.prefix_length[series] if not_null(call.prefix) else 0

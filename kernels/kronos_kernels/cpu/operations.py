@@ -248,13 +248,24 @@ class CpuKernels(CpuMemory):
         return out
 
     def sample(
-        self, logits: np.ndarray, uniforms: np.ndarray, settings: np.ndarray, coarse: np.ndarray | None = None
+        self,
+        logits: np.ndarray,
+        uniforms: np.ndarray,
+        settings: np.ndarray,
+        order: np.ndarray,
+        coarse: np.ndarray | None = None,
     ) -> np.ndarray:
         """See `Kernels.sample`."""
         series, paths, _, vocabulary = logits.shape
         out = self._empty((series, paths, 1, 1 if coarse is None else 2), np.int32)
         call = SampleCall(
-            logits=logits, uniforms=uniforms, settings=settings, coarse=coarse, out=out, vocabulary=vocabulary
+            logits=logits,
+            uniforms=uniforms,
+            settings=settings,
+            order=order,
+            coarse=coarse,
+            out=out,
+            vocabulary=vocabulary,
         )
         self._record(call, tasks=series * paths, work_floats=sample_work_floats(call))
         return out

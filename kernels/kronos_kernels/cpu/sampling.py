@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from numba import float32, int32
 
+from kronos_kernels.api import NO_TOKEN
 from kronos_kernels.cpu.numba_internals import jit, pointer_to
 from kronos_kernels.cpu.primitives import Floats, Ints, not_null, round_up
-from kronos_kernels.cpu.vector import LANES, copy, exp, lane_max, lane_sum, load, maximum, splat, store, where_at_most
+from kronos_kernels.cpu.vector import LANES, exp, lane_max, lane_sum, load, maximum, splat, store, where_at_most
 
 _INFINITY_BITS = 0x7F800000
 
@@ -18,6 +19,7 @@ class SampleCall(NamedTuple):
     logits: Floats  # [rows, vocabulary]
     uniforms: Floats  # [rows, 2]
     settings: Floats  # temperature, top-k, top-p
+    order: Ints  # [vocabulary]: the token id at each rank
     coarse: Ints  # [rows] when the fine subtoken is drawn, and null when the coarse one is
     out: Ints  # [rows, 2] with `coarse`, and [rows] without
     vocabulary: int
@@ -38,15 +40,23 @@ def sample_work_floats(call: SampleCall) -> int:
 
 
 @jit
-def sample(call: SampleCall, row: int, work: Floats) -> None:
-    """Draw the subtoken of one `row` into call.out. `work` is this thread's temporary memory."""
+def _draw(call: SampleCall, row: int, work: Floats) -> int:
+    """The subtoken of one `row`, or NO_TOKEN if any of its logits is not finite."""
     temperature, top_k, top_p = call.settings[0], call.settings[1], call.settings[2]
     count = round_up(call.vocabulary, LANES)
     gaps, weights, limit = work, work + count, work + 2 * count
 
-    # A token's gap is how far its logit lies below the best. The padding gets an infinite gap, and so no weight.
+    # From here on, tokens lie in the order of their ranks. The padding gets an infinite gap, and so no weight.
     store(gaps + (count - LANES), -math.inf)
-    copy(gaps, call.logits + row * call.vocabulary, call.vocabulary)
+    logits, all_finite = call.logits + row * call.vocabulary, True
+    for i in range(call.vocabulary):
+        all_finite &= abs(logits[i]) < math.inf
+    if not all_finite:
+        return NO_TOKEN
+    for rank in range(call.vocabulary):
+        gaps[rank] = logits[call.order[rank]]
+
+    # A token's gap is how far its logit lies below the best.
     highest = splat(-math.inf)
     for i in range(0, count, LANES):
         highest = maximum(highest, load(gaps + i))
@@ -95,6 +105,13 @@ def sample(call: SampleCall, row: int, work: Floats) -> None:
             cdf += weights[i]
             if cdf > target:
                 break
+    return call.order[drawn]
+
+
+@jit
+def sample(call: SampleCall, row: int, work: Floats) -> None:
+    """Draw the subtoken of one `row` into call.out. `work` is this thread's temporary memory."""
+    drawn = _draw(call, row, work)
     if not_null(call.coarse):
         call.out[2 * row], call.out[2 * row + 1] = call.coarse[row], drawn
     else:

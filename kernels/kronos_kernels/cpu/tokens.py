@@ -71,8 +71,8 @@ def embed(call: EmbedCall, task: int) -> None:
     for t in range(call.length):
         row = task * call.length + t
         stamp = call.stamps + (series * call.length + t) * _CALENDAR_FIELDS
-        coarse = call.coarse + call.tokens[2 * row] * width
-        fine = call.fine + call.tokens[2 * row + 1] * width
+        coarse = call.coarse + max(call.tokens[2 * row], 0) * width  # NO_TOKEN reads the first row.
+        fine = call.fine + max(call.tokens[2 * row + 1], 0) * width
         fields = (stamp[0] + _MINUTES, stamp[1] + _HOURS, stamp[2] + _WEEKDAYS, stamp[3] + _DAYS, stamp[4] + _MONTHS)
         for i in range(0, width, LANES):
             left = width - i

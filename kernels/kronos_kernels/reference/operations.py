@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kronos_kernels.api import CALENDAR_SIZES, NORM_EPSILON, Embedding, Span
+from kronos_kernels.api import CALENDAR_SIZES, NO_TOKEN, NORM_EPSILON, Embedding, Span
 from kronos_kernels.reference.memory import TorchMemory, positions
 
 
@@ -167,10 +167,13 @@ class ReferenceKernels(TorchMemory):
         rows = torch.stack([stamps[..., field] + offset for field, offset in enumerate(offsets)], -1)
         return tables.coarse[tokens[..., 0]] + tables.fine[tokens[..., 1]] + tables.calendar[rows].sum(-2)[:, None]
 
-    def sample(self, logits: Tensor, uniforms: Tensor, settings: Tensor, coarse: Tensor | None = None) -> Tensor:
+    def sample(
+        self, logits: Tensor, uniforms: Tensor, settings: Tensor, order: Tensor, coarse: Tensor | None = None
+    ) -> Tensor:
         """Return a coarse subtoken drawn from `logits` or, given `coarse`, that and a fine one."""
         temperature, top_k, top_p = settings.unbind()
         vocabulary = logits.shape[-1]
+        logits = logits.index_select(-1, order)
         ranked = logits.topk(vocabulary).values
         best = ranked[..., :1]
         mass = ((ranked - best) / temperature).exp().cumsum(-1)
@@ -182,7 +185,8 @@ class ReferenceKernels(TorchMemory):
         cdf = weights.cumsum(-1)
         target = uniforms[:, :, 0 if coarse is None else 1, None, None] * cdf[..., -1:]
         # The last token with any weight also takes what rounding leaves over.
-        ids = torch.arange(vocabulary, device=logits.device)
-        last = torch.where(weights > 0, ids, 0).amax(-1, keepdim=True)
-        drawn = torch.where((cdf > target) & (weights > 0), ids, last).amin(-1, keepdim=True).int()
+        ranks = torch.arange(vocabulary, device=logits.device)
+        last = torch.where(weights > 0, ranks, 0).amax(-1, keepdim=True)
+        rank = torch.where((cdf > target) & (weights > 0), ranks, last).amin(-1, keepdim=True)
+        drawn = torch.where(logits.isfinite().all(-1, keepdim=True), order[rank], NO_TOKEN)
         return drawn if coarse is None else torch.cat([coarse, drawn], -1)

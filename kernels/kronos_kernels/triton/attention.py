@@ -139,7 +139,7 @@ def attend(
     batch_row = series.to(tl.int64) * paths * count + row
     query_row = batch_row
     if has_ids:
-        query_row = tl.load(ids + batch_row, row_mask, 0).to(tl.int64)
+        query_row = tl.maximum(tl.load(ids + batch_row, row_mask, 0), 0).to(tl.int64)  # NO_TOKEN reads the first row.
     queries += (query_row * heads + head) * SIZE
     if CHUNKS == 1:
         query = _load_chunk(queries, row_mask, 0, SIZE)

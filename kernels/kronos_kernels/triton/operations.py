@@ -282,7 +282,9 @@ class TritonKernels(TritonMemory):
         )
         return out
 
-    def sample(self, logits: Tensor, uniforms: Tensor, settings: Tensor, coarse: Tensor | None = None) -> Tensor:
+    def sample(
+        self, logits: Tensor, uniforms: Tensor, settings: Tensor, order: Tensor, coarse: Tensor | None = None
+    ) -> Tensor:
         """See `Kernels.sample`."""
         vocabulary = logits.shape[-1]
         padded = next_power_of_2(vocabulary)
@@ -293,6 +295,7 @@ class TritonKernels(TritonMemory):
             logits=logits,
             uniforms=uniforms,
             settings=settings,
+            order=order,
             coarse=out if coarse is None else coarse,
             out=out,
             subtoken=0 if coarse is None else 1,

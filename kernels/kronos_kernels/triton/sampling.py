@@ -2,7 +2,10 @@
 
 import triton.language as tl
 
+from kronos_kernels import api
 from kronos_kernels.triton.launch import Count, Pointer, kernel, wait_for_inputs
+
+NO_TOKEN = tl.constexpr(api.NO_TOKEN)
 
 
 @kernel
@@ -10,6 +13,7 @@ def sample(
     logits: Pointer,
     uniforms: Pointer,
     settings: Pointer,
+    order: Pointer,
     coarse: Pointer,
     out: Pointer,
     subtoken: Count,
@@ -17,13 +21,17 @@ def sample(
     PADDED_VOCABULARY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Draw from one path's `logits` in each program.
+    """Draw from one path's `logits` in each program, whose lanes are the ranks of `order`.
 
     If `subtoken` is 0, `out` gets the coarse subtoken. If it is 1, `out` gets `coarse` and then the fine subtoken.
     """
-    row, token = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_VOCABULARY)
+    row, rank = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_VOCABULARY)
+    exists = rank < VOCABULARY
+    token = tl.load(order + rank, exists, 0)
     wait_for_inputs(PDL)
-    values = tl.load(logits + row * VOCABULARY + token, token < VOCABULARY, -float("inf"))
+    values = tl.load(logits + row * VOCABULARY + token, exists, 0.0)
+    is_finite = tl.abs(values) < float("inf")
+    values = tl.where(exists, tl.where(is_finite, values, 0.0), -float("inf"))
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
     uniform = tl.load(uniforms + 2 * row + subtoken)
     coarse_id = tl.load(coarse + row, subtoken != 0, 0)
@@ -44,10 +52,12 @@ def sample(
             widest = tl.where(tl.sum(tl.where(gap_bits < trial, shares, 0.0)) > enough, widest, trial)
         weights = tl.where(gap_bits <= widest, weights, 0.0)
 
-    # If rounding keeps the CDF short of the target, the last token with any weight is drawn. Even logits that are NaN
-    # give a token that exists.
+    # If rounding keeps the CDF short of the target, the last token with any weight is drawn. NO_TOKEN is below every
+    # rank, so the same minimum also finds a logit that is not finite.
     cdf, possible = tl.cumsum(weights, 0), weights > 0
-    last = tl.max(tl.where(possible, token, 0))
-    drawn = tl.min(tl.where(possible & (cdf > uniform * tl.max(cdf)), token, last))
+    last = tl.max(tl.where(possible, rank, 0))
+    candidates = tl.where(possible & (cdf > uniform * tl.max(cdf)), rank, last)
+    drawn_rank = tl.min(tl.where(is_finite, candidates, NO_TOKEN))
+    drawn = tl.load(order + drawn_rank, drawn_rank >= 0, NO_TOKEN)
     tl.store(out + 2 * row, coarse_id, subtoken != 0)
     tl.store(out + row * (1 + subtoken) + subtoken, drawn)

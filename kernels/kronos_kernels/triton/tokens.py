@@ -86,8 +86,9 @@ def embed(
     mask = row_mask & (column < width)
     stamps += (row // (paths * count) * count + row % count) * FIELDS  # The paths of a series share their stamps.
     wait_for_inputs(PDL)
-    y = tl.load(coarse + tl.load(tokens + 2 * row, row_mask, 0) * width + column, mask, 0.0)
-    y += tl.load(fine + tl.load(tokens + 2 * row + 1, row_mask, 0) * width + column, mask, 0.0)
+    # NO_TOKEN reads a table's first row.
+    y = tl.load(coarse + tl.maximum(tl.load(tokens + 2 * row, row_mask, 0), 0) * width + column, mask, 0.0)
+    y += tl.load(fine + tl.maximum(tl.load(tokens + 2 * row + 1, row_mask, 0), 0) * width + column, mask, 0.0)
     for field in tl.static_range(FIELDS):
         entry = tl.load(calendar_offsets + field) + tl.load(stamps + field, row_mask, 0)
         y += tl.load(calendar + entry * width + column, mask, 0.0)

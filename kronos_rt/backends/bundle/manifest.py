@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kronos_rt.backends.bundle.layout import (
     BUNDLE_MANIFEST,
     GRAPH_FILES,
@@ -18,13 +20,14 @@ from kronos_rt.backends.bundle.layout import (
     signature,
 )
 from kronos_rt.engine.stages import Model
+from kronos_rt.engine.token_order import TokenOrder
 from kronos_rt.errors import ModelError
 from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig
 from kronos_rt.model.storage import write_json
 
 KIND = "kronos-rt bundle"
-FORMAT = StoredFormat(version=1, error=ModelError)
+FORMAT = StoredFormat(version=2, error=ModelError)
 FILES = (WEIGHTS, *GRAPH_FILES.values())
 _REPLACE = "Copy the bundle again, or export it again."
 # The encoder's caches may be longer than the lookback: a capacity is rounded up, and a stream keeps positions free.
@@ -58,6 +61,7 @@ class Manifest:
         limits: the most that the bundle can be asked for.
         source: the "model", "tokenizer" and "revision" that were exported. A folder is named relative to the bundle.
         built_with: the versions of the libraries that made it, by name.
+        token_order: the order in which the graphs sample each vocabulary. In version 1 it is that of the ids.
         files: what `describe` gave for each file, by name.
     """
 
@@ -67,6 +71,7 @@ class Manifest:
     limits: Limits
     source: Mapping[str, str | None]
     built_with: Mapping[str, str]
+    token_order: TokenOrder
     files: Mapping[str, Mapping[str, Any]]
 
     def signature(self, graph: str) -> Signature:
@@ -86,7 +91,8 @@ class Manifest:
             inputs, outputs = self.signature(graph)
             graphs[file] = {"inputs": _spelled_out(inputs), "outputs": _spelled_out(outputs)}
         head = FORMAT.stamp({"kind": KIND, "opset": OPSET})
-        return head | asdict(self) | {"limits": self.limits._asdict(), "graphs": graphs}
+        order = {subtoken: ids.tolist() for subtoken, ids in self.token_order._asdict().items()}
+        return head | asdict(self) | {"limits": self.limits._asdict(), "token_order": order, "graphs": graphs}
 
 
 def _spelled_out(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
@@ -123,7 +129,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise ModelError(f"{file} is truncated, damaged or unreadable ({error}). {_REPLACE}") from error
     if not isinstance(content, dict) or content.get("kind") != KIND:
         raise ModelError(f"{file} is not the manifest of a bundle that `kronos-rt export` made.")
-    FORMAT.check(content, file)
+    version = FORMAT.check(content, file)
     stored_checksum = content.pop("checksum", None)
     if stored_checksum != checksum(content):
         raise ModelError(f"{file} was edited or damaged: its checksum does not match. {_REPLACE}")
@@ -131,8 +137,12 @@ def read_manifest(folder: Path) -> Manifest:
         _check_file(folder / name, content["files"][name])
     model = content["model"]
     model |= {"predictor": PredictorConfig(**model["predictor"]), "tokenizer": TokenizerConfig(**model["tokenizer"])}
+    if version == 1:
+        order = TokenOrder.identity(model["predictor"])
+    else:
+        order = TokenOrder(**{subtoken: np.array(ids, np.int32) for subtoken, ids in content["token_order"].items()})
     unchanged = {key: content[key] for key in ("format", "precision", "source", "built_with", "files")}
-    return Manifest(model=Model(**model), limits=Limits(**content["limits"]), **unchanged)
+    return Manifest(model=Model(**model), limits=Limits(**content["limits"]), token_order=order, **unchanged)
 
 
 def _check_file(file: Path, expected: Mapping[str, Any]) -> None:

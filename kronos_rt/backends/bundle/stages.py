@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kronos_kernels.api import Span
+from kronos_kernels.api import NO_TOKEN, Span
 from kronos_rt.backends.bundle.layout import (
     PREFIX,
     PREFIX_LENGTH,
@@ -98,6 +98,7 @@ class BundleStages:
     def __init__(self, manifest: Manifest, runner: GraphRunner, context: int) -> None:
         self.manifest, self.runner = manifest, runner
         self.model = replace(manifest.model, context=context)
+        self.token_order = manifest.token_order
         self.memory = HostMemory(runner.budget, runner.device)
         self._signatures = {graph: manifest.signature(graph) for graph in STAGES}
 
@@ -146,7 +147,12 @@ class BundleStages:
         self, hidden: np.ndarray, uniforms: np.ndarray, settings: np.ndarray, state: State, span: Span
     ) -> tuple[np.ndarray, ...]:
         """See `Stages.draw`."""
-        return tuple(self._run("draw", state, span, hidden=hidden, uniforms=uniforms, settings=settings))
+        tokens, coarse, fine = self._run("draw", state, span, hidden=hidden, uniforms=uniforms, settings=settings)
+        # The graph of a version 1 bundle draws a token from any logits.
+        if not (np.isfinite(coarse).all() and np.isfinite(fine).all()):
+            is_finite = np.isfinite(np.concatenate([coarse, fine], -1)).all(-1, keepdims=True)
+            tokens = np.where(is_finite, tokens, NO_TOKEN)
+        return tokens, coarse, fine
 
     def decode(self, tokens: np.ndarray, state: State, span: Span) -> np.ndarray:
         """See `Stages.decode`."""

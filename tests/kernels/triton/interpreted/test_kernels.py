@@ -87,17 +87,6 @@ def test_large_activations_saturate():
     check(case, LARGE_GPU)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("settings", [[1, 0, 1], [1, 3, 1], [1, 0, 0.5]])
-def test_a_token_exists_even_where_the_logits_are_nan(settings):
-    def case(k, rng):
-        arrays = np.full((1, 1, 1, 24), np.nan), np.full((1, 1, 2), 0.9), np.array(settings)
-        logits, uniforms, numbers = (k.constant(array.astype(np.float32)) for array in arrays)
-        return lambda: [k.sample(logits, uniforms, numbers)]
-
-    assert 0 <= evaluate(TritonKernels(), case)[0].item() < 24
-
-
 def test_the_bounds_check_can_fail():
     def case(k, rng):
         buffer, first = k.zeros((1, 1, 4, 2), np.int32), k.constant(np.array([3], np.int32))

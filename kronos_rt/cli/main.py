@@ -4,13 +4,12 @@ import argparse
 import atexit
 import gc
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import kronos_rt
-from kronos_rt.cli.output import say, with_flags
+from kronos_rt.cli.output import flush_or_discard, prepare_standard_streams, say, warnings_as_notes, with_flags
 from kronos_rt.errors import KronosError
 
 # Each is a module of `kronos_rt.cli.commands`. The help lists them in this order.
@@ -82,24 +81,27 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         # We were started as a program, so these settings affect no caller.
         _collect_garbage_less()
+        prepare_standard_streams()
     parser = build_parser()
     args = parser.parse_args(argv)
     if args.command is None:
         parser.print_help()
         return 0
     try:
-        status = args.run(args)
+        with warnings_as_notes(args):
+            status = args.run(args)
         sys.stdout.flush()
         return status or 0
     except BrokenPipeError:
-        # The reader, such as `head`, has all that it wants. Python's last flush must not fail on the pipe again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # The reader, such as `head`, has all that it wants.
     except KeyboardInterrupt:
         return 130
     except KronosError as error:
         message = with_flags(str(error), args)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    finally:
+        flush_or_discard(sys.stdout)
+        flush_or_discard(sys.stderr)
     say(f"kronos-rt {args.command}: error: {message}")
     return 2

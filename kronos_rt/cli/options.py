@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _SAMPLING_DEFAULTS = {
     "horizon": 24,
     "samples": 32,
-    "lookback": "context - horizon",
+    "lookback": "context - horizon, shortened where the model could not see the recent moves",
     "temperature": 1,
     "top_p": 1,
     "top_k": "all",
@@ -130,7 +130,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(args: argparse.Namespace) -> "ReadOptions":
-    """Return the reading options that `args` give. Raises OptionError if --columns does not hold pairs."""
+    """Return the reading options that `args` give. Raises OptionError unless --columns holds distinct pairs."""
     from kronos_rt.io.readers.sheet import ReadOptions
 
     columns = {}
@@ -139,6 +139,8 @@ def read_options(args: argparse.Namespace) -> "ReadOptions":
         role, equals, name = pair.partition("=")
         if not equals:
             raise OptionError(f"--columns takes pairs such as close=Last, not {pair!r}")
+        if role.strip() in columns:
+            raise OptionError(f"--columns gives {role.strip()} twice")
         columns[role.strip()] = name or None
     options = given(args, "timezone", "source_timezone", "dayfirst", "decimal", "encoding", "sheet")
     return ReadOptions(columns or None, **options)

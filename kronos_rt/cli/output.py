@@ -1,10 +1,14 @@
 """Results go to a file or to standard output. Everything else goes to standard error, so a pipe gets clean data."""
 
 import argparse
+import io
+import logging
+import os
 import re
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TextIO
 
 from kronos_rt.errors import OptionError
 from kronos_rt.io.files import check_writable, user_path
@@ -13,9 +17,35 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+def prepare_standard_streams() -> None:
+    """Make files and pipes on standard output and error UTF-8, and open the null device for any closed stream."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        # Python has None for a closed stream, and `print` would then send the notes into the result.
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
+
+
+def flush_or_discard(stream: TextIO) -> None:
+    """Flush a standard `stream`. If that fails, point it at the null device, so that it can't fail again at exit."""
+    try:
+        stream.flush()
+    except OSError:
+        with open(os.devnull, "wb") as null:  # noqa: PTH123
+            os.dup2(null.fileno(), stream.fileno())
+
+
 def say(line: str) -> None:
-    """Print a `line` on standard error. Control characters become spaces, so a file's text can't steer the terminal."""
-    print("".join(character if character.isprintable() else " " for character in line), file=sys.stderr)
+    """Print a `line` on standard error, or nowhere if that is closed or full.
+
+    Control characters become spaces, so a file's text can't steer the terminal.
+    """
+    try:
+        print("".join(character if character.isprintable() else " " for character in line), file=sys.stderr)
+    except OSError:
+        flush_or_discard(sys.stderr)
 
 
 def flag(name: str) -> str:
@@ -30,6 +60,22 @@ def with_flags(message: str, args: argparse.Namespace) -> str:
         return flag(match[1]) if match[1] in vars(args) else match[0]
 
     return re.sub(r"`(\w+)`", replace, message.replace("turn `clean` off", "pass --no-clean"))
+
+
+@contextmanager
+def warnings_as_notes(args: argparse.Namespace) -> Iterator[None]:
+    """Say each warning of the `kronos_rt` logger as a note while the block runs, with the flags that `args` have."""
+
+    class NoteHandler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(f"note: {with_flags(record.getMessage(), args)}")
+
+    logger, handler = logging.getLogger("kronos_rt"), NoteHandler(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 def say_written(*names: str | None) -> None:
@@ -92,7 +138,7 @@ def stdout_format(args: argparse.Namespace) -> str | None:
 
 
 def write_frame(frame: "pd.DataFrame", args: argparse.Namespace, table_text: str | None = None) -> None:
-    """Write a result as --output and --format ask.
+    """Write a result as --output and --format ask. Write other files first, since a closed pipe ends the command.
 
     Args:
         frame: the result.

@@ -1,19 +1,33 @@
 """Users' paths, and atomic writes: a reader sees the old file or the new one, never a part."""
 
+import errno
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kronos_rt.errors import OptionError
+
+_SYSTEM_FILES = {".ds_store", ".localized", "__macosx", "icon\r", "thumbs.db", "desktop.ini", ".directory"}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Return `path` with a leading ~ replaced by the home folder."""
     # Path.expanduser raises an error on a name such as ~$bars.xlsx, which Excel gives its lock files.
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def is_system_file(name: str) -> bool:
+    """Return whether a file manager makes files of this `name` by itself, as with .DS_Store and Thumbs.db."""
+    return name.lower() in _SYSTEM_FILES or name.startswith("._")
+
+
+def folder_entries(folder: Path) -> list[Path]:
+    """Return the files and folders in `folder`, sorted, without system files. Raises OSError if it can't be read."""
+    return sorted(entry for entry in folder.iterdir() if not is_system_file(entry.name))
 
 
 def _replaceable(path: str | os.PathLike[str]) -> Path:
@@ -55,8 +69,8 @@ def atomic(target: str | os.PathLike[str]) -> Iterator[Path]:
     """
     target = _replaceable(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as staging:
-        new, old = Path(staging) / target.name, Path(staging) / f"{target.name}.old"
+    with _staging_folder(target) as staging:
+        new, old = staging / target.name, staging / f"{target.name}.old"
         yield new
         for file in [new, *new.rglob("*")]:
             if file.is_file():
@@ -73,3 +87,22 @@ def atomic(target: str | os.PathLike[str]) -> Iterator[Path]:
             if old.exists() and not target.exists():
                 old.rename(target)
             raise
+
+
+@contextmanager
+def _staging_folder(target: Path) -> Iterator[Path]:
+    """Yield a temporary folder beside `target`. If the disk fills up meanwhile, the error names the target."""
+    staging = target.with_name(f".{target.name}.{secrets.token_hex(6)}")
+    try:
+        # On Windows, what is made inside a folder of `tempfile` stays private to its creator even after a move. A
+        # plain folder inherits its parent's permissions there, and `chmod` makes it private only on POSIX.
+        staging.mkdir()
+        with suppress(OSError):  # Some network drives and memory cards have no permissions to set.
+            staging.chmod(0o700)
+        yield staging
+    except OSError as error:
+        if error.errno in _NO_ROOM:
+            raise OSError(error.errno, os.strerror(error.errno), str(target)) from error
+        raise
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -30,19 +30,27 @@ def test_update(benchmark, beside, small, capsys, horizon, series):
         print(tail(benchmark.stats["data"]))
 
 
-@pytest.mark.benchmark(group="stream")
-def test_real_bars_with_a_jump_and_a_refresh_after_each(benchmark, small, capsys):
+@pytest.mark.benchmark(group="tail")
+@pytest.mark.parametrize("refresh", [False, True], ids=["plain", "refresh"])
+@pytest.mark.parametrize(
+    ("symbols", "first", "last"), [(1, "2024-07-01", "2024-09-01"), (20, "2024-08-01", "2024-08-08")], ids=["1", "20"]
+)
+def test_real_bars(benchmark, small, capsys, symbols, first, last, refresh):
+    """The five pairs are repeated under other names to make 20. Their week includes the crash of 5 August."""
     if not (folder := os.environ.get("KRONOS_RT_TEST_DATA")):
         pytest.skip("KRONOS_RT_TEST_DATA is not set")
-    bars = pd.read_parquet(Path(folder) / "corpus" / "us_stocks_5m.parquet").drop(columns="amount")
-    bars = bars[bars["symbol"] == "ADBE"].reset_index(drop=True)
-    jump = bars["close"].pct_change().abs()[1400:-1000].idxmax()
-    live, forecasts = small.stream(bars[jump - 1400 : jump - 1000], samples=10, lookback=400), []
-    feed = iter(bars[jump - 1000 : jump + 1000].to_dict("records"))
-    benchmark.pedantic(lambda: forecasts.append(live.update(**next(feed))), setup=live.refresh, rounds=2000)
+    corpus = pd.read_parquet(Path(folder) / "corpus" / "crypto_binance_5m.parquet")
+    pairs = [bars for _, bars in sorted(corpus.groupby("symbol"), key=lambda pair: pair[0] != "BTCUSDT")]
+    bars = pd.concat(pairs[i % len(pairs)].assign(symbol=f"S{i}") for i in range(symbols))
+    live = small.stream(bars[bars["timestamp"] < first], samples=10, lookback=400)
+    arrivals = bars[bars["timestamp"].between(first, last, inclusive="left")].groupby("timestamp")
+    feed = iter([rows.to_dict("records") for _, rows in arrivals])
+    between = live.refresh if refresh else None
+    benchmark.pedantic(lambda: live.update_many(next(feed)), setup=between, rounds=len(arrivals))
+    times = benchmark.stats["data"]
     with capsys.disabled():
-        size, count = bars["close"].pct_change()[jump], sum(one.clipped[0] for one in forecasts)
-        print(f"\na jump of {size:+.1%}, {count} bars clipped: {tail(benchmark.stats['data'])}")
+        ratio = np.percentile(times, 99) / np.median(times)
+        print(f"\n{len(times):,} bars: {tail(times)}; p99 is {ratio:.2f}x the median")
 
 
 @pytest.mark.benchmark(group="soak")

@@ -8,7 +8,6 @@ import kronos_rt
 
 def replay(file: str, model: str = "demo", snapshot: str = "replay.stream") -> None:
     bars = kronos_rt.read_bars(file)
-    bars = bars.filter(["timestamp", "open", "high", "low", "close", "volume", "amount"])
     history, feed = bars[:-50], bars[-50:].to_dict("records")
 
     # Everything slow happens here, before the market opens.
@@ -22,9 +21,8 @@ def replay(file: str, model: str = "demo", snapshot: str = "replay.stream") -> N
         print(f"{bar['timestamp']}  next close {low:.2f} to {high:.2f}  {took:.1f} ms", *forecast.notes, sep="  ")
 
         # The order is out, and the next bar is not due yet.
-        if forecast.stats_age[0] >= 16:
-            live.refresh()
-            live.save(snapshot)
+        live.refresh()
+        live.save(snapshot)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,18 @@ import numpy as np
 
 from kronos_rt.errors import ModelError, OptionError
 from kronos_rt.io.files import atomic, user_path
-from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import BAR_WIDTH, SIZES, Config, PredictorConfig, Size, TokenizerConfig, named_size
-from kronos_rt.model.sources import MANIFEST, TOKENIZER, Source
+from kronos_rt.model.manifest import (
+    MAX_CONTEXT,
+    CheckpointManifest,
+    TrainingDates,
+    is_context,
+    read_manifest,
+    write_manifest,
+)
+from kronos_rt.model.sources import TOKENIZER, Source
 from kronos_rt.model.storage import Tensors
-
-FORMAT = StoredFormat(version=1, error=ModelError)
-MAX_CONTEXT = 65_536
 
 
 @dataclass(eq=False)
@@ -31,7 +34,8 @@ class Checkpoint:
         tokenizer_config: the tokenizer's shape.
         tokenizer: its whole `state_dict`, in float32 except for the two `*basis` tables of integers.
         context: the largest number of bars that the predictor reads at once.
-        is_demo: whether this is the built-in demonstration model, or a copy of it.
+        is_demo: whether this is the built-in demonstration model, or was copied or fine-tuned from it.
+        training_dates: the period that it was trained and validated on, or None if that is not recorded.
 
     Raises:
         ModelError: if the predictor can't read the tokenizer's tokens.
@@ -44,6 +48,7 @@ class Checkpoint:
     tokenizer: Tensors = field(repr=False)
     context: int
     is_demo: bool = False
+    training_dates: TrainingDates | None = None
 
     def __post_init__(self) -> None:
         check_pair(self.name, self.predictor_config, self.tokenizer_config)
@@ -89,7 +94,7 @@ def load_checkpoint(
         raise OptionError(f"revision applies to a model on the hub, and {name} is a local one")
     folder = local or sources.find_folder(model, revision)
     config = storage.read_config(folder, PredictorConfig)
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     published = None if local else sources.published(model)
 
     if tokenizer is not None:
@@ -122,7 +127,7 @@ def load_checkpoint(
     if max_context is not None:
         context = int(max_context)
     elif manifest:
-        context = manifest["context"]
+        context = manifest.context
     elif published:
         context = SIZES[published.size].context
     else:
@@ -134,8 +139,15 @@ def load_checkpoint(
         tokenizer_config=tokenizer_config,
         tokenizer=tokenizer_tensors,
         context=context,
-        is_demo=folder.resolve() == sources.DEMO_FOLDER or manifest.get("demo") is True,
+        is_demo=is_demo(folder),
+        training_dates=manifest.training_dates if manifest else None,
     )
+
+
+def is_demo(folder: Path) -> bool:
+    """Return whether the module in `folder`, whose weights have been read, is the demo model's or comes from it."""
+    manifest = read_manifest(folder)
+    return (manifest is not None and manifest.is_demo) or storage.has_demo_mark(folder)
 
 
 def _holds(tokenizer_folder: Path, tensors: Tensors) -> bool:
@@ -160,7 +172,7 @@ def find_tokenizer(source: Source, revision: str | None = None, **hub_options: A
     folder = sources.find_folder(source, revision, **hub_options)
     # A run that trains only a tokenizer writes the subfolder, with no predictor or manifest beside it.
     trained_alone = (folder / TOKENIZER).is_dir() and not (folder / storage.CONFIG).exists()
-    return folder / TOKENIZER if _read_manifest(folder) or trained_alone else folder
+    return folder / TOKENIZER if read_manifest(folder) or trained_alone else folder
 
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Source) -> None:
@@ -171,7 +183,8 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Source) -> None:
         folder: a new folder, an empty one, or an earlier checkpoint to replace.
 
     Raises:
-        ModelError: if `folder` is a file or holds other files, or the weights are misshapen or not finite.
+        ModelError: if `folder` is a file or holds other files, if the weights are misshapen or not finite, or if a
+            file can't be written.
     """
     folder = user_path(folder)
     if folder.is_file():
@@ -189,12 +202,11 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     The manifest comes last, so a new folder does not load until it is complete.
 
     Raises:
-        ModelError: if the weights are misshapen or not finite.
+        ModelError: if the weights are misshapen or not finite, or a file can't be written.
     """
-    storage.write_module(folder / TOKENIZER, checkpoint.tokenizer_config, checkpoint.tokenizer)
-    storage.write_module(folder, checkpoint.predictor_config, checkpoint.predictor)
-    manifest = FORMAT.stamp({"context": checkpoint.context, "demo": checkpoint.is_demo})
-    storage.write_json(folder / MANIFEST, manifest)
+    storage.write_module(folder / TOKENIZER, checkpoint.tokenizer_config, checkpoint.tokenizer, checkpoint.is_demo)
+    storage.write_module(folder, checkpoint.predictor_config, checkpoint.predictor, checkpoint.is_demo)
+    write_manifest(folder, CheckpointManifest(checkpoint.context, checkpoint.is_demo, checkpoint.training_dates))
 
 
 def random_checkpoint(size_or_configs: str | Size | tuple[Any, ...], seed: int = 0) -> Checkpoint:
@@ -230,18 +242,6 @@ def _random_tensors(config: Config, rng: np.random.Generator) -> Tensors:
     return tensors
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    """Return the content of `kronos_rt.json`, or {} for a folder that the reference saved."""
-    file = folder / MANIFEST
-    if not file.exists():
-        return {}
-    manifest = storage.read_json(file)
-    FORMAT.check(manifest, file)
-    if not _is_context(manifest.get("context")):
-        raise ModelError(f"{file} has no valid context. Copy the checkpoint again.")
-    return manifest
-
-
 def _default_context(predictor: PredictorConfig, tokenizer: TokenizerConfig) -> int:
     """Return the context of a model that records none: mini's if it has mini's shapes, else the reference's 512."""
     mini = SIZES["mini"]
@@ -251,9 +251,5 @@ def _default_context(predictor: PredictorConfig, tokenizer: TokenizerConfig) -> 
 
 def check_context(max_context: Any) -> None:
     """Raise OptionError unless `max_context` is None or a valid context length."""
-    if max_context is not None and not _is_context(max_context):
+    if max_context is not None and not is_context(max_context):
         raise OptionError(f"max_context must be a whole number from 1 to {MAX_CONTEXT}, not {max_context!r}")
-
-
-def _is_context(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and 1 <= int(value) <= MAX_CONTEXT

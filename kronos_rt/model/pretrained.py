@@ -8,7 +8,7 @@ import numpy as np
 
 from kronos_rt.errors import ModelError
 from kronos_rt.io.files import user_path
-from kronos_rt.model import sources, storage
+from kronos_rt.model import checkpoint, sources, storage
 from kronos_rt.model.config import Config
 from kronos_rt.model.pytorch import nn, torch
 from kronos_rt.model.sources import Source
@@ -20,7 +20,7 @@ class Pretrained(nn.Module):
     Attributes:
         config_type: the subclass's class of config.
         config: the constructor's arguments.
-        is_demo: whether the module was read from the built-in demonstration model.
+        is_demo: whether the module comes from the built-in demonstration model.
     """
 
     config_type: ClassVar[Any]
@@ -75,7 +75,7 @@ class Pretrained(nn.Module):
         )
         config = storage.read_config(folder, cls.config_type)
         module = cls.from_arrays(config, storage.read_weights(folder, config))
-        module.is_demo = folder.resolve().is_relative_to(sources.DEMO_FOLDER)
+        module.is_demo = checkpoint.is_demo(folder)
         return module.to(map_location)
 
     @classmethod
@@ -108,4 +108,4 @@ class Pretrained(nn.Module):
                 raise ModelError(
                     f"{folder} holds another kind of model, which saving there would destroy. Name another folder."
                 ) from None
-        storage.write_module(folder, self.config, self.to_arrays())
+        storage.write_module(folder, self.config, self.to_arrays(), self.is_demo)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from kronos_rt.errors import ModelError
 from kronos_rt.io.files import user_path
+from kronos_rt.model.manifest import MANIFEST
 from kronos_rt.model.storage import CONFIG, WEIGHTS
 
 Source = str | os.PathLike[str]
 
 DEMO_FOLDER = Path(__file__).resolve().parent / "demo"
-MANIFEST = "kronos_rt.json"
 TOKENIZER = "tokenizer"  # the subfolder in which a checkpoint keeps its tokenizer
 FILES = [MANIFEST, CONFIG, WEIGHTS, f"{TOKENIZER}/{CONFIG}", f"{TOKENIZER}/{WEIGHTS}"]
 

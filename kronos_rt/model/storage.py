@@ -1,7 +1,14 @@
-"""The published format of one module: a folder of `config.json` and `model.safetensors`, read strictly."""
+"""The published format of one module: a folder of `config.json` and `model.safetensors`, read strictly.
+
+The checksums of both files are kept in the header of `model.safetensors`, where other readers ignore them. So they
+are always replaced together with the weights, whoever saves those, and a killed write leaves no stale checksum.
+"""
 
 import json
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +44,44 @@ def buffers(config: Config) -> dict[str, np.ndarray]:
     return values
 
 
+def json_checksum(content: Mapping[str, Any]) -> str:
+    """Return the CRC-32 of a JSON object. It does not depend on the order of the keys, or on a file's line ends."""
+    return f"{zlib.crc32(json.dumps(content, sort_keys=True).encode()):08x}"
+
+
+def tensors_checksum(tensors: Tensors) -> str:
+    """Return the CRC-32 of the bytes of contiguous tensors, in the order of their names."""
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].data, checksum)
+    return f"{checksum:08x}"
+
+
+@contextmanager
+def writing(file: Path) -> Iterator[Path]:
+    """Write `file` through `atomic`, and raise ModelError if that fails, for example because the disk is full."""
+    try:
+        with atomic(file) as staged:
+            yield staged
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ModelError(f"Can't write {file} ({cause}). Mend that, and run the same command again.") from error
+
+
+def write_tensors(file: Path, tensors: Tensors, metadata: Mapping[str, str]) -> None:
+    """Atomically write contiguous tensors as safetensors, with `metadata` and their checksum in the header.
+
+    Raises:
+        ModelError: if the file can't be written. It is then as it was.
+    """
+    with writing(file) as staged:
+        # safetensors makes its files private, so we note the mode of an ordinary new file and restore it.
+        staged.touch()
+        mode = staged.stat().st_mode
+        save_file(dict(tensors), staged, {**metadata, "crc32": tensors_checksum(tensors)})
+        staged.chmod(mode)
+
+
 def read_json(file: Path) -> dict[str, Any]:
     """Return the JSON object in a file. Raises ModelError if the file is missing or holds anything else."""
     try:
@@ -51,8 +96,8 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def write_json(file: Path, content: Mapping[str, Any]) -> None:
-    """Atomically write `content` to `file` as indented JSON."""
-    with atomic(file) as staged:
+    """Atomically write `content` to `file` as indented JSON. Raises ModelError if that fails."""
+    with writing(file) as staged:
         staged.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
@@ -87,7 +132,8 @@ def read_weights(folder: Path, config: Config) -> dict[str, np.ndarray]:
         config: the config that the tensors must match.
 
     Raises:
-        ModelError: if the file is missing or damaged, or a tensor is missing, unexpected, misshapen or not finite.
+        ModelError: if the file is missing or damaged, if a checksum does not match, or if a tensor is missing,
+            unexpected, misshapen or not finite.
     """
     file = folder / WEIGHTS
     if not file.is_file():
@@ -100,7 +146,7 @@ def read_weights(folder: Path, config: Config) -> dict[str, np.ndarray]:
         raise ModelError(f"{file} is missing. {_COPY_AGAIN}")
     try:
         with safe_open(file, "numpy") as stored:
-            names = stored.keys()
+            names, metadata = stored.keys(), stored.metadata() or {}
             for name in names:
                 dtype = stored.get_slice(name).get_dtype()
                 if dtype not in ("F16", "F32", "F64", "I64"):
@@ -108,22 +154,40 @@ def read_weights(folder: Path, config: Config) -> dict[str, np.ndarray]:
             tensors = {name: stored.get_tensor(name) for name in names}
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{file} is truncated, damaged or unreadable ({error}). {_COPY_AGAIN}") from error
-    return _checked(tensors, config, file)
+    if "crc32" not in metadata:  # The reference writes no checksums, and neither did version 1.
+        return _checked(tensors, config, file)
+    with ThreadPoolExecutor(1) as executor:  # zlib releases the GIL, so it runs while the tensors are checked.
+        checksum = executor.submit(tensors_checksum, tensors)
+        checked = _checked(tensors, config, file)
+    if checksum.result() != metadata["crc32"]:
+        raise ModelError(f"{file} is damaged: its checksum does not match. {_COPY_AGAIN}")
+    if json_checksum(read_json(folder / CONFIG)) != metadata.get("config_crc32"):
+        raise ModelError(f"{folder / CONFIG} was edited or damaged: its checksum does not match. {_COPY_AGAIN}")
+    return checked
 
 
-def write_module(folder: Path, config: Config, tensors: Tensors) -> None:
-    """Write a config and its tensors into `folder`, each file atomically, and leave whatever else it holds.
+def has_demo_mark(folder: Path) -> bool:
+    """Return whether the weights in a module's folder, which `read_weights` has read, come from the demo model."""
+    with safe_open(folder / WEIGHTS, "numpy") as stored:
+        return (stored.metadata() or {}).get("demo") == "true"
+
+
+def write_module(folder: Path, config: Config, tensors: Tensors, is_demo: bool = False) -> None:
+    """Write a module into `folder`, each file atomically, and leave whatever else it holds.
+
+    Args:
+        folder: the module's folder.
+        config: its config.
+        tensors: its `state_dict`.
+        is_demo: whether it comes from the demo model.
 
     Raises:
-        ModelError: if the tensors don't match the config or are not finite. Nothing is written then.
+        ModelError: if a file can't be written. Also if the tensors don't match the config or are not finite, and
+            nothing is written then.
     """
     checked = _checked(tensors, config, f"The {_KINDS[type(config)]} to be saved")
-    with atomic(folder / WEIGHTS) as staged:
-        # safetensors makes its files private, so we note the mode of an ordinary new file and restore it.
-        staged.touch()
-        mode = staged.stat().st_mode
-        save_file(checked, staged, {"format": "pt"})
-        staged.chmod(mode)
+    metadata = {"format": "pt", "config_crc32": json_checksum(asdict(config)), "demo": json.dumps(is_demo)}
+    write_tensors(folder / WEIGHTS, checked, metadata)
     write_json(folder / CONFIG, asdict(config))
 
 

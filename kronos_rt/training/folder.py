@@ -10,16 +10,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from kronos_rt.errors import ModelError, OptionError
-from kronos_rt.io.files import atomic
 from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model import sources, storage
+from kronos_rt.model.manifest import TRAINING_RECORD
 from kronos_rt.model.pytorch import torch
 
 FORMAT = StoredFormat(version=1, error=ModelError)
-RECORD, STATE, LOCK = "training.json", "resume.safetensors", ".training.lock"
+RECORD, STATE, LOCK = TRAINING_RECORD, "resume.safetensors", ".training.lock"
 
 
 @dataclass
@@ -49,7 +48,7 @@ class RunFolder:
     Args:
         path: the folder.
         identity: the "recipe", and hashes of the "bars" and the starting "weights". An unfinished run in the folder
-            is resumed only if all three are the same.
+            is resumed only if all three are the same. Any other key is only recorded.
 
     Attributes:
         record: the content of `training.json`.
@@ -93,8 +92,8 @@ class RunFolder:
         tensors = {f"weights/{name}": tensor for name, tensor in module.state_dict().items()}
         for index, state in optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser/{index}/{name}": tensor for name, tensor in state.items()}
-        with atomic(self.path / STATE) as staged:
-            save_file(tensors, staged, {"stages": json.dumps(self._stages_as_json())})
+        arrays = {name: tensor.cpu().contiguous().numpy() for name, tensor in tensors.items()}
+        storage.write_tensors(self.path / STATE, arrays, {"stages": json.dumps(self._stages_as_json())})
 
     def restore(self, module: torch.nn.Module, optimiser: torch.optim.Optimizer) -> None:
         """Load the state that `claim` read into the last stage's module and optimiser. Call it at most once."""
@@ -160,11 +159,13 @@ class RunFolder:
         if not file.exists():
             return
         try:
-            with safe_open(file, "pt") as stored:
-                names = stored.keys()
-                # The tensors are cloned so that none maps the file, which the next `save` replaces.
-                self._saved = {name: stored.get_tensor(name).clone() for name in names}
-                stages = json.loads(stored.metadata()["stages"])
-                self.stages = {name: StageProgress(**progress) for name, progress in stages.items()}
+            with safe_open(file, "numpy") as stored:
+                names, metadata = stored.keys(), stored.metadata()
+                arrays = {name: stored.get_tensor(name) for name in names}
+            if "crc32" in metadata and metadata["crc32"] != storage.tensors_checksum(arrays):
+                raise ValueError("its checksum does not match")
+            self._saved = {name: torch.tensor(array) for name, array in arrays.items()}
+            stages = json.loads(metadata["stages"])
+            self.stages = {name: StageProgress(**progress) for name, progress in stages.items()}
         except (SafetensorError, ValueError, KeyError, TypeError) as error:
             raise ModelError(f"{file} is damaged ({error}). Delete it to start this run again.") from error

@@ -8,8 +8,8 @@ from kronos_rt.data.checks import reject_unknown, whole_number
 from kronos_rt.data.clock import to_instant
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.errors import OptionError
-from kronos_rt.model.checkpoint import MAX_CONTEXT
 from kronos_rt.model.config import SIZES
+from kronos_rt.model.manifest import MAX_CONTEXT
 
 CHOICES = {
     "size": tuple(SIZES),

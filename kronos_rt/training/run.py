@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from kronos_rt.data.checks import reject_unknown
+from kronos_rt.data.clock import format_instant, to_instant
 from kronos_rt.data.series import MIN_BARS, Series
 from kronos_rt.errors import BackendError, OptionError
 from kronos_rt.io.files import user_path
 from kronos_rt.model import storage
-from kronos_rt.model.checkpoint import Checkpoint, check_pair, load_checkpoint, write_checkpoint
+from kronos_rt.model.checkpoint import Checkpoint, check_pair, find_tokenizer, load_checkpoint, write_checkpoint
 from kronos_rt.model.config import SIZES
+from kronos_rt.model.manifest import TrainingDates, joined_dates, recorded_dates
 from kronos_rt.model.predictor import Kronos, PredictorLoss
 from kronos_rt.model.pytorch import torch
 from kronos_rt.model.sources import TOKENIZER
@@ -83,12 +85,14 @@ class _TrainingRun:
         self.recipe, self.device = recipe, device
         self.start: Checkpoint | None = None
         starting_weights: list[storage.Tensors] = []
+        earlier_dates = None
         torch.manual_seed(recipe.seed)
         if recipe.start is not None:
             self.start = load_checkpoint(recipe.start, recipe.tokenizer, revision=recipe.revision)
             self.config, context = self.start.predictor_config, self.start.context
             self.tokenizer = KronosTokenizer.from_arrays(self.start.tokenizer_config, self.start.tokenizer)
             starting_weights = [self.start.predictor, self.start.tokenizer]
+            earlier_dates = self.start.training_dates
         else:
             size = SIZES[str(recipe.size)]
             self.config, context = size.predictor, size.context
@@ -98,6 +102,9 @@ class _TrainingRun:
                 self.tokenizer = KronosTokenizer.from_pretrained(recipe.tokenizer)
                 check_pair(f"a {recipe.size} predictor", self.config, self.tokenizer.config)
                 starting_weights = [self.tokenizer.to_arrays()]
+                tokenizer_folder = find_tokenizer(recipe.tokenizer)
+                if tokenizer_folder.name == TOKENIZER:
+                    earlier_dates = recorded_dates(tokenizer_folder.parent)
         self.tokenizer.to(device)
 
         self.context = recipe.context or context
@@ -106,6 +113,7 @@ class _TrainingRun:
             raise OptionError(f"`lookback` {lookback} and `horizon` {horizon} exceed the `context` of {self.context}")
         shape = WindowShape(self.context, recipe.lookback, recipe.horizon)
         self.split = split_by_date(series, shape, recipe.validate_from, recipe.until)
+        self.dates = joined_dates([earlier_dates, *_dates_of(series, recipe.until)])
         self.steps = recipe.predictor_steps(self.split.training.targets)
         if not recipe.is_new_tokenizer:
             self.code_steps = 0
@@ -113,7 +121,8 @@ class _TrainingRun:
             self.code_steps = min(4 * self.steps, _MAX_CODE_STEPS)
         else:
             self.code_steps = recipe.code_steps
-        self.folder = RunFolder(output, self._identity(starting_weights))
+        assert self.dates is not None  # The split has refused a run with no bars.
+        self.folder = RunFolder(output, self._identity(starting_weights) | {"training_dates": asdict(self.dates)})
 
     def train(self, show_progress: bool) -> dict[str, Any]:
         """Train every stage that is not finished yet, and return the run's record."""
@@ -262,11 +271,25 @@ class _TrainingRun:
             tokenizer_config=self.tokenizer.config,
             tokenizer=self.tokenizer.to_arrays(),
             context=self.context,
+            is_demo=self.start is not None and self.start.is_demo,
+            training_dates=self.dates,
         )
         write_checkpoint(checkpoint, self.folder.path)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
+
+
+def _dates_of(series: Sequence[Series], until: str | None) -> list[TrainingDates]:
+    """Return the period of each series that has bars before `until`, which is read as `split_by_date` reads it."""
+    if until:
+        stop = to_instant(until, next((one.zone for one in series if one.zone), None))
+        series = [one.until(stop - 1) for one in series]
+    return [
+        TrainingDates(format_instant(one.instants[0], one.zone), format_instant(one.instants[-1], one.zone))
+        for one in series
+        if len(one.instants)
+    ]
 
 
 def _find_device(name: str) -> torch.device:

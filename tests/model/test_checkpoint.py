@@ -15,8 +15,11 @@ from safetensors.numpy import load_file, save_file
 from kronos_rt.errors import ModelError, OptionError
 from kronos_rt.model.checkpoint import load_checkpoint, random_checkpoint, save_checkpoint
 from kronos_rt.model.config import SIZES, PredictorConfig, TokenizerConfig
+from kronos_rt.model.manifest import TrainingDates, joined_dates
 from kronos_rt.model.sources import DEMO_FOLDER
 from tests.oracle import TINY
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture
@@ -43,8 +46,51 @@ def test_a_saved_folder_is_enough(tiny, tiny_folder):
 
 
 def test_version_1_still_opens():
-    checkpoint = load_checkpoint(Path(__file__).parent / "fixtures" / "checkpoint-v1")
+    checkpoint = load_checkpoint(FIXTURES / "checkpoint-v1")
     assert (checkpoint.context, checkpoint.predictor_config.d_model, checkpoint.tokenizer_config.bits) == (24, 8, 4)
+
+
+def test_version_2_still_opens():
+    checkpoint = load_checkpoint(FIXTURES / "checkpoint-v2")
+    np.testing.assert_equal(dict(checkpoint.predictor), dict(load_checkpoint(FIXTURES / "checkpoint-v1").predictor))
+    assert checkpoint.context == 24 and not checkpoint.is_demo
+    assert checkpoint.training_dates == TrainingDates("2020-01-02T09:30:00-05:00", "2021-06-30T16:00:00-04:00")
+
+
+@pytest.mark.parametrize("until, last", [(None, "2024-01-16T00:00:00"), ("2024-03-01", "2024-02-29T23:59:59")])
+def test_a_version_1_training_folder_has_the_dates_of_its_record(until, last, tmp_path):
+    folder = shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path / "model")
+    assert load_checkpoint(folder).training_dates is None
+    record = json.loads((FIXTURES.parents[1] / "training/fixtures/run-v1/training.json").read_text())
+    record["recipe"]["until"] = until
+    (folder / "training.json").write_text(json.dumps(record))
+    assert load_checkpoint(folder).training_dates == TrainingDates(None, last)
+    (folder / "training.json").write_text("{")
+    assert load_checkpoint(folder).training_dates is None
+
+
+def test_periods_are_joined_by_instant_and_an_unknown_start_stays_unknown():
+    tokyo = TrainingDates("2020-01-01T05:00:00+09:00", "2021-01-01T05:00:00+09:00")
+    london = TrainingDates("2020-01-01T00:00:00+00:00", "2021-01-01T00:00:00+00:00")
+    assert joined_dates([london, None, tokyo]) == TrainingDates(tokyo.first, london.last)
+    assert joined_dates([london, TrainingDates(None, "2019-01-01")]) == TrainingDates(None, london.last)
+    assert joined_dates([None]) is None
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer/model.safetensors"])
+def test_a_zeroed_page_of_the_demo_is_refused(name, tmp_path):
+    file = shutil.copytree(DEMO_FOLDER, tmp_path / "copy") / name
+    whole = file.read_bytes()
+    for page in np.linspace(0, len(whole) // 4096 - 1, 12, dtype=int):
+        file.write_bytes(whole[: page * 4096] + bytes(4096) + whole[(page + 1) * 4096 :])
+        with pytest.raises(ModelError, match=f"{re.escape(str(file))} .*again"):
+            load_checkpoint(tmp_path / "copy")
+
+
+def test_line_ends_that_git_changed_are_no_damage(folder):
+    for file in folder.rglob("*.json"):
+        file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    assert load_checkpoint(folder).context == 32
 
 
 def test_loading_imports_neither_torch_nor_the_hub():
@@ -58,6 +104,7 @@ def test_loading_imports_neither_torch_nor_the_hub():
 def test_the_demo_is_small_and_stays_labelled_when_copied(tmp_path):
     demo = load_checkpoint("demo")
     assert demo.is_demo and (demo.predictor_config, demo.tokenizer_config, demo.context) == SIZES["demo"]
+    assert demo.training_dates == TrainingDates("2012-05-17T08:00:00", "2024-07-31T23:59:59")
     assert sum(file.stat().st_size for file in DEMO_FOLDER.rglob("*") if file.is_file()) <= 6_000_000
     assert load_checkpoint(shutil.copytree(DEMO_FOLDER, tmp_path / "copy")).is_demo
 
@@ -166,7 +213,10 @@ def test_half_precision_weights_are_widened(folder, tiny):
         ("config.json", {"n_heads": 5}, "5 heads"),
         ("config.json", {"ffn_dropout_p": None}, "ffn_dropout_p must be a number"),
         ("config.json", {"rope_base": 500}, "unexpected rope_base"),
-        ("kronos_rt.json", {"version": 2}, "version 2.*Upgrade"),
+        ("kronos_rt.json", {"version": 3}, "version 3.*Upgrade"),
+        ("kronos_rt.json", {"context": 33}, "kronos_rt.json was edited or damaged"),
+        ("kronos_rt.json", {"demo": True}, "kronos_rt.json was edited or damaged"),
+        ("tokenizer/config.json", {"beta": 0.5}, "config.json was edited or damaged"),
         ("kronos_rt.json", {"version": None}, "no valid format version"),
         ("kronos_rt.json", {"context": 0}, "no valid context"),
     ],

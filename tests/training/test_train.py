@@ -22,6 +22,7 @@ from kronos_rt.errors import ModelError, OptionError
 from kronos_rt.io.readers.reading import to_series
 from kronos_rt.model import storage
 from kronos_rt.model.checkpoint import load_checkpoint
+from kronos_rt.model.manifest import TrainingDates
 from kronos_rt.model.predictor import Kronos
 from kronos_rt.model.tokenizer import KronosTokenizer
 from kronos_rt.training import loop
@@ -111,9 +112,14 @@ def test_fine_tuning_changes_only_the_stages_asked_for(stage, tune, tiny_folder,
     assert load_checkpoint(tmp_path).context == 32 and torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_model_tuned_from_the_demo_is_the_users_own(tune, tmp_path):
-    train(SERIES, tmp_path, replace(tune, start="demo", stage="predictor", steps=1, context=32))
-    assert not load_checkpoint(tmp_path).is_demo
+def test_a_model_tuned_from_the_demo_keeps_its_mark_and_its_dates(tune, tmp_path):
+    later = BARS.assign(timestamp=BARS["timestamp"] + np.timedelta64(366, "D"))
+    train(to_series(later), tmp_path, replace(tune, start="demo", steps=1, context=32, until="2025-02-01"))
+    tuned = load_checkpoint(tmp_path)
+    assert tuned.is_demo and tuned.training_dates == TrainingDates("2012-05-17T08:00:00", "2025-01-31T23:00:00")
+    assert kronos_rt.load(tmp_path, threads=1).engine.model.training_dates == tuned.training_dates
+    Kronos.from_pretrained(tmp_path).save_pretrained(tmp_path / "saved")
+    assert load_checkpoint(tmp_path / "saved", "demo").is_demo
 
 
 def test_the_stages_can_be_trained_one_at_a_time(tmp_path):
@@ -121,7 +127,9 @@ def test_the_stages_can_be_trained_one_at_a_time(tmp_path):
     with pytest.raises(ModelError, match="is missing"):
         load_checkpoint(tmp_path / "first")
     second = replace(NEW, stage="predictor", tokenizer=str(tmp_path / "first"), code_steps=None, tokenizer_steps=None)
-    assert list(train(SERIES, tmp_path / "second", second)["stages"]) == ["predictor"]
+    assert list(train(to_series(BARS[200:1200]), tmp_path / "second", second)["stages"]) == ["predictor"]
+    first, last = (time.isoformat() for time in BARS["timestamp"].iloc[[0, -1]])
+    assert load_checkpoint(tmp_path / "second").training_dates == TrainingDates(first, last)  # the tokenizer's dates
     expected = KronosTokenizer.from_pretrained(tmp_path / "first").to_arrays()
     np.testing.assert_equal(weights(tmp_path / "second")["tokenizer"], expected)
 
@@ -197,7 +205,7 @@ from kronos_rt.model import storage
 save, calls = storage.save_file, iter(range(100))
 def dying(tensors, file, metadata):
     save(tensors, file, metadata)
-    if next(calls) == 5:
+    if file.name == "model.safetensors" and next(calls) == 5:
         os.truncate(file, 1000)
         os.kill(os.getpid(), 9)
 storage.save_file = dying
@@ -211,6 +219,43 @@ main(sys.argv[1:])
     assert main(command) == 0
     log = capsys.readouterr().err
     assert "predictor 4/6" in log and "predictor 2/6" not in log and not list(output.glob(".*"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has no limit on the size of files")
+@pytest.mark.parametrize("failing", ["training.json", "model.safetensors", "resume.safetensors"])
+def test_a_full_disk_is_one_line_and_the_run_resumes(failing, csv, tiny_folder, tmp_path, capsys):
+    import resource
+
+    def command(name):
+        options = ["--steps", "2", "--batch-tokens", "128", "--threads", "1", "--output", str(tmp_path / name)]
+        return main(["train", csv, "--from", str(tiny_folder), *options])
+
+    assert command("whole") == 0
+    capsys.readouterr()
+    # A limit on the size of files makes a write fail halfway, as a full disk does. The state for resuming outgrows
+    # the weights once it has the optimiser's moments.
+    weights_size = (tiny_folder / "model.safetensors").stat().st_size
+    limit = {"training.json": 100, "model.safetensors": weights_size // 2, "resume.safetensors": 2 * weights_size}
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit[failing], usual[1]))
+    try:
+        status = command("broken")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert status == 2 and f"{failing} (" in line and "too large" in line and "same command" in line
+    assert command("broken") == 0
+    np.testing.assert_equal(weights(tmp_path / "broken"), weights(tmp_path / "whole"))
+
+
+def test_a_zeroed_page_in_the_state_for_resuming_is_refused(tune, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        stop_at(patch, loop, "_step", 1)
+        train(SERIES, tmp_path, tune)
+    file = tmp_path / "resume.safetensors"
+    file.write_bytes(file.read_bytes()[:-4096] + bytes(4096))
+    with pytest.raises(ModelError, match=r"resume\.safetensors is damaged \(its checksum"):
+        train(SERIES, tmp_path, tune)
 
 
 def test_another_run_is_not_resumed_or_overwritten(tune, tmp_path, monkeypatch):

@@ -36,7 +36,7 @@ def predictor(tiny_folder):
 
 
 @pytest.mark.parametrize("columns", [COLUMNS, COLUMNS[:5], COLUMNS[:4], [*COLUMNS[:4], "amount"]], ids=len)
-@pytest.mark.parametrize(("lookback", "horizon"), [(1, 3), (20, 5), (30, 8), (90, 2), (8, 32)])
+@pytest.mark.parametrize(("lookback", "horizon"), [(1, 3), (20, 5), (30, 8), (32, 2), (8, 32)])
 def test_one_script_runs_on_both(tiny_folder, lookback, horizon, columns):
     def script(package):
         tokenizer = package.KronosTokenizer.from_pretrained(str(tiny_folder / "tokenizer")).to("cpu").eval()
@@ -59,7 +59,7 @@ def test_the_demo_model_agrees_and_says_what_it_is(caplog):
 def test_reference_modules_an_index_and_uneven_batches(tiny):
     theirs = reference_predictor(tiny)
     ours = compat.KronosPredictor(theirs.model, theirs.tokenizer, device="cpu", max_context=32)
-    frames, pasts, futures, _ = zip(*(inputs(length, 4, length) for length in (12, 40, 31)), strict=True)
+    frames, pasts, futures, _ = zip(*(inputs(length, 4, length) for length in (12, 32, 31)), strict=True)
     pasts, futures = ([times.dt.tz_localize("Asia/Tokyo") for times in part] for part in (pasts, futures))
     results = ours.predict_batch(
         frames, [*map(pd.DatetimeIndex, pasts)], [*map(pd.DatetimeIndex, futures)], 4, **GREEDY
@@ -83,6 +83,113 @@ def test_the_lower_functions_return_the_decoded_history_too(tiny, lookback, hori
     predictor = compat.KronosPredictor(model, tokenizer, "cpu", 32, clip=3)
     generated = predictor.generate(x.numpy(), *(part.numpy() for part in stamps), horizon, 1, 1, 1, 5, False)
     np.testing.assert_array_equal(generated, ours[:, -horizon:])
+
+
+def test_a_history_longer_than_the_context_is_cut_to_it_with_one_line(tiny, predictor, caplog):
+    df, x, y, horizon = inputs(90, 2)
+    expected = reference_predictor(tiny).predict(df[-32:], x[-32:], y, horizon, **GREEDY)
+    df.loc[0, "close"] = np.nan  # as a script's own indicators leave it, in a row that is not read
+    for result in predictor.predict_batch([df, df[40:]], [x, x[40:]], [y, y], horizon, **GREEDY):
+        assert_same(result, expected)
+    assert [line for line in caplog.messages if "cut" in line] == [
+        "a history of 90 bars is cut to its last 32, which is max_context"
+    ]
+
+
+def test_the_lower_functions_cut_a_long_history_too(predictor, caplog):
+    rng = np.random.default_rng(0)
+    x, past, future = rng.normal(size=(2, 50, 6)), rng.integers(7, size=(2, 50, 5)), rng.integers(7, size=(2, 3, 5))
+    long, cut = (predictor.generate(x[:, i:], past[:, i:], future, 3, 1, 1, 1, 1, False) for i in (0, 18))
+    np.testing.assert_array_equal(long, cut)
+    assert caplog.text.count("50 bars is cut") == 1 and "32 bars is cut" not in caplog.text
+
+
+def test_a_script_may_replace_generate_and_rename_columns(tiny):
+    def script(package):
+        class Damped(package.KronosPredictor):
+            def generate(self, x, x_stamp, y_stamp, pred_len, T, top_k, top_p, sample_count, verbose):
+                assert x.dtype == x_stamp.dtype == np.float32 and x_stamp.shape[1:] == (20, 5)
+                return super().generate(x, x_stamp, y_stamp, pred_len, T, top_k, top_p, sample_count, verbose) / 2
+
+        predictor = Damped(*reference_modules(tiny), device="cpu", max_context=32)
+        predictor.price_cols, predictor.vol_col, predictor.amt_vol = ["o", "h", "l", "c"], "vol", "turnover"
+        df, x, y, _ = inputs(20, 3)
+        df.columns = ["o", "h", "l", "c", "vol", "turnover"]
+        batch = predictor.predict_batch([df, df.drop(columns="turnover")], [x, x], [y, y], 3, **GREEDY)
+        return predictor.predict(df, x, y, 3, **GREEDY), *batch
+
+    for ours, theirs in zip(script(compat), script(reference), strict=True):
+        assert_same(ours, theirs)
+
+
+def test_the_paths_can_be_had_and_their_mean_is_the_forecast(predictor):
+    def predict(**options):
+        torch.manual_seed(3)
+        frames, pasts, futures, _ = zip(inputs(20, 3), inputs(12, 3, seed=1), strict=True)
+        return predictor.predict_batch(frames, pasts, futures, 3, sample_count=4, verbose=False, **options)
+
+    for paths, mean in zip(predict(return_paths=True), predict(), strict=True):
+        assert paths.index.names == ["path", "timestamp"] and paths["close"].unstack("path").shape == (3, 4)
+        assert not paths.loc[0].equals(paths.loc[1])
+        assert_same(paths.groupby("timestamp").mean(), mean)
+    assert predictor.predict(*inputs(20, 3), verbose=False, return_paths=True).shape == (3, 6)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"top_k": 5}, {"top_k": 99, "top_p": 0.1}, {"top_p": 0.7}, {"top_p": 0.0}]
+    + [{name: value, "min_tokens_to_keep": 4, "filter_value": -9.0} for name, value in (("top_k", 1), ("top_p", 0.1))],
+    ids=str,
+)
+def test_the_sampling_functions_are_the_references(options):
+    logits = 2 * torch.randn(50, 16, generator=torch.Generator().manual_seed(0))
+    results = []
+    for module in (compat, reference_functions):
+        torch.manual_seed(0)
+        tokens = module.sample_from_logits(logits, 0.8, options.get("top_k", 0), options.get("top_p", 1.0))
+        results.append((tokens, module.top_k_top_p_filtering(logits.clone(), **options)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert torch.equal(compat.sample_from_logits(logits, sample_logits=False)[:, 0], logits.argmax(-1))
+
+
+def test_the_parts_that_scripts_reach_into_are_the_references(tiny, predictor):
+    def script(model, tokenizer):
+        torch.manual_seed(0)
+        subtokens, hidden = torch.randint(1024, (2, 3, 7)), torch.randn(3, 7, model.d_model)
+        logits = model.head(hidden), model.head.cond_forward(hidden)
+        attention = model.transformer[0].self_attn, model.dep_layer.cross_attn
+        return [
+            tokenizer.indices_to_bits(subtokens, half=True),
+            tokenizer.indices_to_bits(subtokens[0] * 1024 + subtokens[1]),
+            *logits,
+            *model.head.compute_loss(*logits, *subtokens),
+            *model.head.compute_loss(*logits, *subtokens, padding_mask=subtokens[0] % 2),
+            [(layer.n_heads, layer.head_dim) for layer in attention],
+        ]
+
+    torch.testing.assert_close(script(predictor.model, predictor.tokenizer), script(*reference_modules(tiny)))
+
+
+def test_compiled_modules_give_the_same_forecast(predictor):
+    expected = predictor.predict(*inputs(20, 3), **GREEDY)
+    predictor.model.transformer[0] = torch.compile(predictor.model.transformer[0], backend="eager")
+    modules = (torch.compile(module, backend="eager") for module in (predictor.model, predictor.tokenizer))
+    assert compat.KronosPredictor(*modules, "cpu", 32).predict(*inputs(20, 3), **GREEDY).equals(expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_a_quantised_model_is_refused_with_the_remedy(predictor):
+    predictor.model = torch.ao.quantization.quantize_dynamic(predictor.model, {torch.nn.Linear})
+    with pytest.raises(ModelError, match=r"Kronos is quantised.*precision=\"int8\""):
+        predictor.predict(*inputs(20, 3), **GREEDY)
+
+
+def test_unmerged_adapters_are_refused_with_the_remedy(predictor):
+    adapter = type("Linear", (torch.nn.Module,), {"__module__": "peft.tuners.lora.layer"})()
+    attention = predictor.model.transformer[0].self_attn
+    adapter.base_layer, attention.q_proj = attention.q_proj, adapter
+    with pytest.raises(ModelError, match=r"PEFT adapters.*merge_and_unload"):
+        predictor.predict(*inputs(20, 3), **GREEDY)
 
 
 def test_calls_differ_and_the_torch_seed_repeats_them(predictor):

@@ -11,6 +11,7 @@ from kronos_rt.engine.core import Engine
 from kronos_rt.errors import ModelError
 from kronos_rt.model.checkpoint import Checkpoint
 from kronos_rt.model.config import Config, PredictorConfig, TokenizerConfig
+from kronos_rt.model.label import ModelLabel
 from kronos_rt.model.pytorch import Tensor, nn, torch
 
 
@@ -33,12 +34,15 @@ def engine_for(model: nn.Module, tokenizer: nn.Module, context: int) -> Engine:
         context: the largest number of bars that the model reads at once.
 
     Raises:
-        ModelError: if a module is not of the published architecture, or a weight is not finite.
+        ModelError: if a module is quantised, has unmerged adapters or is otherwise not of the published architecture,
+            or if a weight is not finite.
         BackendError: if no backend can run on the model's device.
     """
     if not (hasattr(model, "decode_s1") and hasattr(tokenizer, "quant_embed")):
         given = f"{type(model).__name__} and {type(tokenizer).__name__}"
         raise ModelError(f"the model must be a Kronos and the tokenizer a KronosTokenizer, not {given}")
+    for module in (model, tokenizer):
+        _check_plain(module)
     tensors = [*model.parameters(), *tokenizer.parameters()]
     fingerprint = context, [(tensor.device, tensor.shape, _checksum(tensor)) for tensor in tensors]
     cached = _engines.get(model)
@@ -46,6 +50,26 @@ def engine_for(model: nn.Module, tokenizer: nn.Module, context: int) -> Engine:
         engine = open_engine(_checkpoint(model, tokenizer, context), device=str(tensors[0].device))
         cached = _engines[model] = _CachedEngine(fingerprint, engine)
     return cached.engine
+
+
+def label_of(model: nn.Module) -> ModelLabel:
+    """Return how results name `model`. The reference's modules never carry the demo mark."""
+    return ModelLabel("the model", getattr(model, "is_demo", False))
+
+
+def _check_plain(module: nn.Module) -> None:
+    """Raise ModelError, with the remedy, if a module was quantised or has PEFT adapters."""
+    kinds = {type(part).__module__ for part in (*module.modules(), *module.parameters())}
+    if any(kind.startswith(("torch.ao.nn.quantized", "torchao.", "bitsandbytes.")) for kind in kinds):
+        raise ModelError(
+            f"{type(module).__name__} is quantised, and kronos-rt packs floating-point weights itself. Pass the module "
+            'as it was before. For 8-bit weights, use kronos_rt.load(..., precision="int8").'
+        )
+    if any(kind.startswith("peft.") for kind in kinds):
+        raise ModelError(
+            f"{type(module).__name__} has PEFT adapters that are not merged into its weights. Pass the result of its "
+            "merge_and_unload()."
+        )
 
 
 def _checksum(tensor: Tensor) -> tuple[int, int]:
@@ -66,16 +90,17 @@ def _checkpoint(model: Any, tokenizer: Any, context: int) -> Checkpoint:
         **{name: getattr(tokenizer, name) for name in ("d_in", "d_model", "n_heads", "ff_dim", "s1_bits", "s2_bits")},
         n_enc_layers=len(tokenizer.encoder) + 1,
         n_dec_layers=len(tokenizer.decoder) + 1,
-        group_size=len(tokenizer.state_dict()["tokenizer.bsq.group_basis"]),
+        group_size=len(tokenizer.tokenizer.bsq.group_basis),
     )
+    label = label_of(model)
     return Checkpoint(
-        name="the model",
+        name=label.name,
         predictor_config=model_config,
         predictor=_arrays(model, model_config),
         tokenizer_config=tokenizer_config,
         tokenizer=_arrays(tokenizer, tokenizer_config),
         context=context,
-        is_demo=getattr(model, "is_demo", False),  # the reference's modules have no such attribute
+        is_demo=label.is_demo,
     )
 
 
@@ -83,7 +108,10 @@ def _arrays(module: nn.Module, config: Config) -> dict[str, np.ndarray]:
     """Return a module's `state_dict` as arrays, after checking it against the config."""
     arrays = {}
     for name, tensor in module.state_dict().items():
-        arrays[name] = (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
+        # torch.compile wraps a module, or a part of one, and keeps the original under this name.
+        arrays[name.replace("_orig_mod.", "")] = (
+            (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
+        )
     shapes = {name: array.shape for name, array in arrays.items()}
     mismatched = [name for name, _ in shapes.items() ^ config.shapes().items()]
     if mismatched:

@@ -73,9 +73,10 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, dropout: float = 0.0, *, rotate: bool = True) -> None:
         super().__init__()
-        self.heads, self.dropout, self.rotate = heads, dropout, rotate
+        self.d_model, self.n_heads, self.head_dim = width, heads, width // heads  # the reference's names
+        self.dropout, self.rotate = dropout, rotate
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
-        self.rotary = Rotary(width // heads)  # the checkpoint stores its buffer even where nothing is rotated
+        self.rotary = Rotary(self.head_dim)  # the checkpoint stores its buffer even where nothing is rotated
 
     def forward(self, queries: Tensor, context: Tensor) -> Tensor:
         """Let each query attend to the context up to its own position.
@@ -96,14 +97,14 @@ class Attention(nn.Module):
     def _project(self, linear: nn.Linear, x: Tensor, rotate: bool) -> Tensor:
         """Project x [batch, time, width] and split it into [batch, heads, time, size]."""
         if not rotate:
-            return linear(x).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            return linear(x).unflatten(-1, (self.n_heads, -1)).transpose(1, 2)
         # The checkpoint pairs feature i with i + size / 2. Scores don't depend on the order of features, so
         # moving each pair's weights together makes the rotation one complex product.
         weight, bias = (
-            tensor.unflatten(0, (self.heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+            tensor.unflatten(0, (self.n_heads, 2, -1)).transpose(1, 2).flatten(0, 2)
             for tensor in (linear.weight, linear.bias)
         )
-        return self.rotary(F.linear(x, weight, bias).unflatten(-1, (self.heads, -1))).transpose(1, 2)
+        return self.rotary(F.linear(x, weight, bias).unflatten(-1, (self.n_heads, -1))).transpose(1, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> Tensor:

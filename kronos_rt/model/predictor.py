@@ -75,6 +75,53 @@ class FineLayer(nn.Module):
         return self.norm(hidden + self.cross_attn(queries, context))
 
 
+class DualHead(nn.Module):
+    """The output layers for the coarse and the fine subtoken, with the reference's methods."""
+
+    def __init__(self, config: PredictorConfig) -> None:
+        super().__init__()
+        self.vocab_s1, self.vocab_s2 = 2**config.s1_bits, 2**config.s2_bits
+        self.proj_s1 = nn.Linear(config.d_model, self.vocab_s1)
+        self.proj_s2 = nn.Linear(config.d_model, self.vocab_s2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Return the coarse logits of hidden states x [..., width]."""
+        return self.proj_s1(x)
+
+    def cond_forward(self, x2: Tensor) -> Tensor:
+        """Return the fine logits of x2 [..., width], which `FineLayer` gave."""
+        return self.proj_s2(x2)
+
+    def compute_loss(
+        self,
+        s1_logits: Tensor,
+        s2_logits: Tensor,
+        s1_targets: Tensor,
+        s2_targets: Tensor,
+        padding_mask: Tensor | None = None,
+    ) -> PredictorLoss:
+        """Score logits against the true subtokens.
+
+        Args:
+            s1_logits: the coarse logits, [batch, time, vocabulary].
+            s2_logits: the fine logits.
+            s1_targets: the true coarse subtokens, [batch, time].
+            s2_targets: the true fine subtokens.
+            padding_mask: [batch, time]. Positions where it is not 0 are left out.
+
+        Returns:
+            The mean losses.
+        """
+
+        def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+            if padding_mask is not None:
+                logits, targets = logits[padding_mask == 0], targets[padding_mask == 0]
+            return F.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+        coarse, fine = cross_entropy(s1_logits, s1_targets), cross_entropy(s2_logits, s2_targets)
+        return PredictorLoss((coarse + fine) / 2, coarse, fine)
+
+
 class Kronos(Pretrained):
     """The predictor. Its constructor takes the fields of `PredictorConfig`.
 
@@ -94,9 +141,7 @@ class Kronos(Pretrained):
         self.transformer = stack(config, config.n_layers)
         self.norm = Norm(width)
         self.dep_layer = FineLayer(width)
-        self.head = nn.ModuleDict(
-            {"proj_s1": nn.Linear(width, 2**config.s1_bits), "proj_s2": nn.Linear(width, 2**config.s2_bits)}
-        )
+        self.head = DualHead(config)
 
     def forward(
         self,
@@ -148,7 +193,7 @@ class Kronos(Pretrained):
         """
         _refuse_padding_mask(padding_mask)
         context = self._hidden_states(s1_ids, s2_ids, stamp)
-        return self.head["proj_s1"](context), context
+        return self.head(context), context
 
     def decode_s2(self, context: Tensor, s1_ids: Tensor, padding_mask: None = None) -> Tensor:
         """Run the fine head.
@@ -186,11 +231,9 @@ class Kronos(Pretrained):
         context = self._hidden_states(coarse[:, :-1], fine[:, :-1], None if stamp is None else stamp[:, :-1])
         hidden = context[:, lookback - 1 :]
         coarse_targets, fine_targets = coarse[:, lookback:], fine[:, lookback:]
-        coarse_logits = self.head["proj_s1"](hidden)
+        coarse_logits = self.head(hidden)
         fine_logits = self._fine_logits(hidden, _sample(coarse_logits) if sampled else coarse_targets, context)
-        coarse_loss = F.cross_entropy(coarse_logits.flatten(0, 1), coarse_targets.flatten())
-        fine_loss = F.cross_entropy(fine_logits.flatten(0, 1), fine_targets.flatten())
-        return PredictorLoss((coarse_loss + fine_loss) / 2, coarse_loss, fine_loss)
+        return self.head.compute_loss(coarse_logits, fine_logits, coarse_targets, fine_targets)
 
     def _hidden_states(self, coarse: Tensor, fine: Tensor, stamp: Tensor | None) -> Tensor:
         # The cast keeps the residual stream in float32 under autocast.
@@ -200,7 +243,7 @@ class Kronos(Pretrained):
         return self.norm(self.transformer(self.token_drop(x)))
 
     def _fine_logits(self, hidden: Tensor, coarse: Tensor, context: Tensor) -> Tensor:
-        return self.head["proj_s2"](self.dep_layer(hidden, self.embedding.emb_s1(coarse), context))
+        return self.head.cond_forward(self.dep_layer(hidden, self.embedding.emb_s1(coarse), context))
 
 
 def _table(weights: Tensor, freeze: bool = False) -> nn.Embedding:

@@ -81,10 +81,13 @@ class KronosTokenizer(Pretrained):
         Returns:
             Normalised bars, [batch, time, 6].
         """
+        return self.head(self.decoder(self.post_quant_embed(self.indices_to_bits(x, half))))
+
+    def indices_to_bits(self, x: Tensor | Sequence[Tensor], half: bool = False) -> Tensor:
+        """Return the decoder's input [batch, time, bits], each ±1 / sqrt(bits). The arguments are those of `decode`."""
         tokens = x[0] + (x[1] << self.config.s1_bits) if half else torch.as_tensor(x)
         bits = (tokens[..., None] >> torch.arange(self.config.bits, device=tokens.device)) & 1
-        code = (2 * bits - 1).to(self.head.weight.dtype) * self.config.bits**-0.5
-        return self.head(self.decoder(self.post_quant_embed(code)))
+        return (2 * bits - 1).to(self.head.weight.dtype) * self.config.bits**-0.5
 
     def forward(self, x: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor, Tensor]:
         """Quantise normalised bars x [batch, time, 6] and rebuild them, with gradients for training.

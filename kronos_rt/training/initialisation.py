@@ -121,8 +121,8 @@ def start_as_random_walk(predictor: Kronos, bars: Tensor, coarse: Tensor, fine: 
     volume_features = _features(coarse_bars[:, VOLUME], width // 16, _HIGHEST_VOLUME_FREQUENCY)
     coarse_features = torch.cat([close_features, volume_features], 1)
     fine_features = _features(fine_bars[:, OPEN], width // 4, _HIGHEST_PRICE_FREQUENCY)
-    _set_features(embedding.emb_s1, predictor.head["proj_s1"], coarse_features, coarse.unique())
-    _set_features(embedding.emb_s2, predictor.head["proj_s2"], fine_features, fine.unique())
+    _set_features(embedding.emb_s1, predictor.head.proj_s1, coarse_features, coarse.unique())
+    _set_features(embedding.emb_s2, predictor.head.proj_s2, fine_features, fine.unique())
     # The fusion passes the coarse features on unchanged, so both heads compare their tokens with the last close.
     count = coarse_features.shape[1]
     embedding.fusion_proj.weight[:count] = torch.eye(count, 2 * width)

@@ -92,7 +92,7 @@ def test_the_fine_head_can_be_fed_the_models_own_choice(tiny):
     ours = our_modules(tiny)[0]
     coarse, fine, stamp = inputs()
     with torch.no_grad():
-        ours.head["proj_s1"].bias[77] = 100
+        ours.head.proj_s1.bias[77] = 100
         logits = ours.decode_s2(ours.decode_s1(coarse, fine, stamp)[1], torch.full_like(coarse, 77))
         assert_close(ours(coarse, fine, stamp)[1], logits)
         expected = F.cross_entropy(logits[:, :-1].flatten(0, 1), fine[:, 1:].flatten())

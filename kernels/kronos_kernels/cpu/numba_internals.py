@@ -5,9 +5,13 @@ file against it, run tests/kernels/test_cpu.py, and raise the bound both here an
 """
 
 import contextlib
+import hashlib
 import logging
+import pickle
 import re
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, get_type_hints
 
 import llvmlite
@@ -37,6 +41,7 @@ check_version("llvmlite", llvmlite.__version__)
 from llvmlite import ir  # noqa: E402
 from numba import float32, int64, njit, types  # noqa: E402
 from numba.core import cgutils  # noqa: E402
+from numba.core.caching import FunctionCache, IndexDataCacheFile  # noqa: E402
 from numba.core.event import Listener, install_listener  # noqa: E402
 from numba.core.registry import cpu_target  # noqa: E402
 from numba.extending import intrinsic, models, register_jitable, register_model  # noqa: E402
@@ -70,11 +75,72 @@ class _CompileNotice(Listener):
 _compile_notice = _CompileNotice()
 
 
+class _CheckedCacheFiles(IndexDataCacheFile):
+    """A function's files in the disk cache: one for each key, which holds a SHA-256 and then the pickled code.
+
+    Numba's own files have no checksum, and damaged machine code unpickles well and then crashes. They also have an
+    index, in which two processes can give different keys the same file. Here each file stands alone and is replaced
+    atomically, so processes need no lock.
+    """
+
+    def load(self, key: Any) -> Any:
+        """Return what was saved for `key`, or None if it is missing, unreadable, damaged or out of date."""
+        try:
+            content = self._path(key).read_bytes()
+        except OSError:
+            return None
+        size = hashlib.sha256().digest_size
+        digest, pickled = content[:size], content[size:]
+        return pickle.loads(pickled) if digest == self._digest(key, pickled) else None
+
+    def save(self, key: Any, data: Any) -> None:
+        """Save `data` for `key`, or raise OSError."""
+        pickled = self._dump(data)
+        with self._open_for_write(self._path(key)) as file:
+            file.write(self._digest(key, pickled) + pickled)
+
+    def _path(self, key: Any) -> Path:
+        key_hash = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+        return Path(self._index_path).with_suffix(f".{key_hash}.nbc")
+
+    def _digest(self, key: Any, pickled: bytes) -> bytes:
+        """Return a checksum that also fails for a file of another source file, Numba or key."""
+        return hashlib.sha256(repr((self._version, self._source_stamp, key)).encode() + pickled).digest()
+
+
+class _CheckedCache(FunctionCache):
+    """Numba's disk cache for one `function`, on `_CheckedCacheFiles`. A failure to save is logged, not raised."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        source_stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedCacheFiles(self.cache_path, self._impl.filename_base, source_stamp)
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except OSError as error:
+            _log_unsaved(error.strerror)
+
+
+@cache
+def _log_unsaved(cause: str) -> None:
+    """Log, once for each cause, that compiled code could not be saved."""
+    logging.getLogger(__name__).warning(
+        "kronos-rt: can't save the compiled kernels (%s), so the next run compiles them again. "
+        "NUMBA_CACHE_DIR names another folder for them.",
+        cause,
+    )
+
+
 def compile_entry_point(function: Callable[..., Any], signature: Any) -> Any:
-    """Compile `function` for one Numba `signature`, or load it from the disk cache. The result releases the GIL."""
+    """Compile `function` for one Numba `signature`, or load it from the disk cache. The result releases the GIL.
+
+    A damaged cache file is compiled again and replaced, and a cache that can't be written costs only time.
+    """
     compiled = njit(nogil=True, error_model="numpy", _nrt=False)(function)
     with contextlib.suppress(RuntimeError):  # A read-only container has no folder for a cache.
-        compiled.enable_caching()
+        compiled._cache = _CheckedCache(function)
     with install_listener("numba:run_pass", _compile_notice):
         compiled.compile(signature)
     compiled.disable_compile()

@@ -44,6 +44,7 @@ class Forward(Generic[KernelSet]):
             tokenizer=checkpoint.tokenizer_config,
             context=checkpoint.context,
             is_demo=checkpoint.is_demo,
+            training_dates=checkpoint.training_dates,
             fingerprint=digest.result(),
         )
         self._frequencies = {

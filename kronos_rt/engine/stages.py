@@ -7,6 +7,7 @@ from kronos_kernels.api import Array, Cache, Memory, Span
 from kronos_rt.engine.token_order import TokenOrder
 from kronos_rt.model.config import FINE_HEADS, PredictorConfig, TokenizerConfig
 from kronos_rt.model.label import ModelLabel
+from kronos_rt.model.manifest import TrainingDates
 
 Stack = Literal["encoder", "predictor", "decoder"]
 
@@ -21,6 +22,7 @@ class Model:
     context: int
     is_demo: bool
     fingerprint: str  # of the weights, so that what was stored for one model is not used with another
+    training_dates: TrainingDates | None = None
 
     @property
     def label(self) -> ModelLabel:

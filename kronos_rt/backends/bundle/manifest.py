@@ -24,6 +24,7 @@ from kronos_rt.engine.token_order import TokenOrder
 from kronos_rt.errors import ModelError
 from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig
+from kronos_rt.model.manifest import TrainingDates
 from kronos_rt.model.storage import write_json
 
 KIND = "kronos-rt bundle"
@@ -137,6 +138,8 @@ def read_manifest(folder: Path) -> Manifest:
         _check_file(folder / name, content["files"][name])
     model = content["model"]
     model |= {"predictor": PredictorConfig(**model["predictor"]), "tokenizer": TokenizerConfig(**model["tokenizer"])}
+    if model.get("training_dates"):
+        model["training_dates"] = TrainingDates(**model["training_dates"])
     if version == 1:
         order = TokenOrder.identity(model["predictor"])
     else:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kronos_rt.errors import ModelError, OptionError
-from kronos_rt.io.files import atomic, user_path
+from kronos_rt.io.files import atomic, is_system_file, user_path
 from kronos_rt.model import sources, storage
 from kronos_rt.model.config import BAR_WIDTH, SIZES, Config, PredictorConfig, Size, TokenizerConfig, named_size
 from kronos_rt.model.manifest import (
@@ -19,8 +19,8 @@ from kronos_rt.model.manifest import (
     read_manifest,
     write_manifest,
 )
-from kronos_rt.model.sources import TOKENIZER, Source
-from kronos_rt.model.storage import Tensors
+from kronos_rt.model.sources import Source
+from kronos_rt.model.storage import TOKENIZER, Tensors
 
 
 @dataclass(eq=False)
@@ -92,10 +92,10 @@ def load_checkpoint(
     local = sources.local_folder(model)
     if local and revision is not None:
         raise OptionError(f"revision applies to a model on the hub, and {name} is a local one")
-    folder = local or sources.find_folder(model, revision)
+    published = None if local else sources.published(model)
+    folder = local or sources.find_folder(model, revision, needs_manifest=tokenizer is None and not published)
     config = storage.read_config(folder, PredictorConfig)
     manifest = read_manifest(folder)
-    published = None if local else sources.published(model)
 
     if tokenizer is not None:
         tokenizer_folder = find_tokenizer(tokenizer)
@@ -162,7 +162,7 @@ def find_tokenizer(source: Source, revision: str | None = None, **hub_options: A
     Args:
         source: the tokenizer, or a model that records it, as an alias, a hub id or a folder.
         revision: the source's revision on the hub. A published predictor's revision does not apply to its tokenizer.
-        **hub_options: passed to the hub's `snapshot_download`.
+        **hub_options: passed to `hub.fetch`.
 
     Raises:
         ModelError: if the source can't be found or downloaded.
@@ -190,7 +190,8 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Source) -> None:
     if folder.is_file():
         raise ModelError(f"{folder} is a file. Name a folder to save the checkpoint in.")
     for path in folder.rglob("*"):
-        if path.relative_to(folder).as_posix() not in (*sources.FILES, TOKENIZER):
+        is_ours = path.relative_to(folder).as_posix() in (*storage.FILES, TOKENIZER)
+        if not is_ours and not is_system_file(path.name):
             raise ModelError(f"{folder} holds {path.name}, which saving there would delete. Name a new folder.")
     with atomic(folder) as staged:
         write_checkpoint(checkpoint, staged)

@@ -11,9 +11,9 @@ from kronos_rt.data.clock import format_instant, to_instant
 from kronos_rt.errors import ModelError
 from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.model import storage
+from kronos_rt.model.storage import MANIFEST
 
 FORMAT = StoredFormat(version=2, error=ModelError)
-MANIFEST = "kronos_rt.json"
 TRAINING_RECORD = "training.json"
 MAX_CONTEXT = 65_536
 _SECOND = 10**9

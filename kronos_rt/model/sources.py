@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 
 from kronos_rt.errors import ModelError
 from kronos_rt.io.files import user_path
-from kronos_rt.model.manifest import MANIFEST
 from kronos_rt.model.storage import CONFIG, WEIGHTS
 
 Source = str | os.PathLike[str]
 
 DEMO_FOLDER = Path(__file__).resolve().parent / "demo"
-TOKENIZER = "tokenizer"  # the subfolder in which a checkpoint keeps its tokenizer
-FILES = [MANIFEST, CONFIG, WEIGHTS, f"{TOKENIZER}/{CONFIG}", f"{TOKENIZER}/{WEIGHTS}"]
 
 
 class Published(NamedTuple):
@@ -67,12 +64,12 @@ def local_folder(source: Source) -> Path | None:
 
 
 def find_folder(source: Source, revision: str | None = None, **hub_options: Any) -> Path:
-    """Return a source's local folder, and download it first if it is on the hub. Offline, the hub's cache is used.
+    """Return a source's local folder, and download it first if it is on the hub and not in the hub's cache.
 
     Args:
         source: an alias, a hub id or a folder. A hub id may end in `@revision`.
         revision: the revision on the hub.
-        **hub_options: passed to the hub's `snapshot_download`.
+        **hub_options: passed to `hub.fetch`.
 
     Raises:
         ModelError: if the source can't be found or downloaded, or two different revisions are given.
@@ -86,15 +83,6 @@ def find_folder(source: Source, revision: str | None = None, **hub_options: Any)
     if known := published(repo):
         repo = known.predictor
 
-    from huggingface_hub import snapshot_download  # slow to import, and local models never need it
+    from kronos_rt.model import hub  # slow to import, and local models never need it
 
-    try:
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=FILES, **hub_options))
-    except Exception as error:  # the hub's client also raises its HTTP library's errors, of no common base class
-        cause = str(error).strip().partition("\n")[0]
-        wanted = f"{repo} at {revision}" if revision else repo
-        raise ModelError(
-            f"Can't download {wanted}, and the hub's cache holds no complete "
-            f"copy ({type(error).__name__}: {cause}). Check the name, the network and HF_TOKEN, or name a local "
-            "folder. The built-in model 'demo' needs no download."
-        ) from error
+    return hub.fetch(repo, revision, **hub_options)

@@ -22,6 +22,9 @@ from kronos_rt.io.files import atomic
 from kronos_rt.model.config import FINE_HEADS, ROPE_BASE, Config, PredictorConfig, TokenizerConfig
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+MANIFEST = "kronos_rt.json"
+TOKENIZER = "tokenizer"  # the subfolder in which a checkpoint keeps its tokenizer
+FILES = [MANIFEST, CONFIG, WEIGHTS, f"{TOKENIZER}/{CONFIG}", f"{TOKENIZER}/{WEIGHTS}"]
 _COPY_AGAIN = "Download or copy the checkpoint again."
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _KINDS = {PredictorConfig: "predictor", TokenizerConfig: "tokenizer"}

@@ -12,8 +12,9 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 
 from kronos_rt.errors import ModelError, OptionError
+from kronos_rt.io.files import folder_entries
 from kronos_rt.io.versioned import StoredFormat
-from kronos_rt.model import sources, storage
+from kronos_rt.model import storage
 from kronos_rt.model.manifest import TRAINING_RECORD
 from kronos_rt.model.pytorch import torch
 
@@ -124,7 +125,7 @@ class RunFolder:
         if (self.path / RECORD).exists():
             self._check_same_run(storage.read_json(self.path / RECORD))
             self._read_state()
-        elif any(entry.name != LOCK and entry not in staging for entry in self.path.iterdir()):
+        elif any(entry.name != LOCK and entry not in staging for entry in folder_entries(self.path)):
             raise OptionError(f"{self.path} is not empty, and training would write over it. Name a new `output`.")
         else:
             storage.write_json(self.path / RECORD, self.record)
@@ -134,7 +135,7 @@ class RunFolder:
     def _staging_folders(self) -> list[Path]:
         """Return the temporary folders that `atomic` left behind when a write was killed."""
         folders: list[Path] = []
-        for name in (RECORD, STATE, *sources.FILES):
+        for name in (RECORD, STATE, *storage.FILES):
             file = self.path / name
             folders += file.parent.glob(f".{file.name}.*/")
         return folders

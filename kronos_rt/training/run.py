@@ -20,7 +20,7 @@ from kronos_rt.model.config import SIZES
 from kronos_rt.model.manifest import TrainingDates, joined_dates, recorded_dates
 from kronos_rt.model.predictor import Kronos, PredictorLoss
 from kronos_rt.model.pytorch import torch
-from kronos_rt.model.sources import TOKENIZER
+from kronos_rt.model.storage import TOKENIZER
 from kronos_rt.model.tokenizer import KronosTokenizer, TokenizerLoss
 from kronos_rt.training import initialisation
 from kronos_rt.training.folder import RunFolder

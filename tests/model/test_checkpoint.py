@@ -243,6 +243,8 @@ def test_wrong_options_are_named(tiny_folder, options):
 
 
 def test_saving_replaces_a_checkpoint_and_nothing_else(folder, tiny):
+    for name in (".DS_Store", "tokenizer/Thumbs.db"):
+        (folder / name).touch()
     save_checkpoint(replace(tiny, context=24), folder)
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(ModelError, match=r"notes\.txt"):

@@ -1,4 +1,4 @@
-"""Aliases and hub ids, against a hand-made cache with the hub's client offline."""
+"""Aliases and hub ids, against a hand-made cache with the hub's client offline. test_download.py has the network."""
 
 import shutil
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kronos_rt.errors import ModelError
+from kronos_rt.model import hub
 from kronos_rt.model.checkpoint import load_checkpoint, random_checkpoint, save_checkpoint
 from kronos_rt.model.predictor import Kronos
 from kronos_rt.model.storage import write_module
@@ -90,18 +91,9 @@ def test_an_interrupted_download_is_named(cache):
         load_checkpoint("kronos-small")
 
 
-def test_a_failed_download_gives_its_cause_in_one_line(monkeypatch):
-    def fail(*_, **__):
-        raise ConnectionResetError("the peer hung up\nrequest 17")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
-    with pytest.raises(ModelError, match=r"\(ConnectionResetError: the peer hung up\)"):
-        load_checkpoint("kronos-small")
-
-
 @pytest.mark.parametrize("name", ["", "small", "./gone", "cache/gone", "a/b/c", "cache/../nothing"])
 def test_a_mistyped_path_never_reaches_the_hub(name, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("asked the hub"))
+    monkeypatch.setattr(hub, "fetch", lambda *_, **__: pytest.fail("asked the hub"))
     with pytest.raises(ModelError, match="There is no model"):
         load_checkpoint(name)
 

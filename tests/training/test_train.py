@@ -259,6 +259,7 @@ def test_a_zeroed_page_in_the_state_for_resuming_is_refused(tune, tmp_path, monk
 
 
 def test_another_run_is_not_resumed_or_overwritten(tune, tmp_path, monkeypatch):
+    (tmp_path / ".DS_Store").touch()  # A folder that Finder has shown still counts as empty.
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         stop_at(patch, loop, "_step", 3)
         train(SERIES, tmp_path, tune)

@@ -1,11 +1,13 @@
 """The engine's inputs and results. They are plain NumPy arrays, with no frames, prices or time zones."""
 
-import hashlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.random.bit_generator import ISeedSequence
+
+from kronos_rt.data.compiled import entry_point
+from kronos_rt.data.hashing import series_key
+from kronos_rt.engine.random_numbers import seed_key, write_uniforms
 
 
 class Window(NamedTuple):
@@ -23,9 +25,14 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
 
+    @property
+    def is_greedy(self) -> bool:
+        """Whether the likeliest token is always drawn."""
+        return self.temperature == 0 or self.top_k == 1
+
     def settings(self) -> np.ndarray:
         """Return float32 [temperature, top-k, top-p] as the kernels read them, with at most one filter on."""
-        if self.temperature == 0:  # Greedy sampling is a top-k of 1.
+        if self.is_greedy:  # Greedy sampling is a top-k of 1.
             return np.array([1, 1, 1], np.float32)
         return np.array([self.temperature, self.top_k, 1 if self.top_k else self.top_p], np.float32)
 
@@ -38,42 +45,28 @@ class Rollout(NamedTuple):
     history: list[np.ndarray]  # for each series, float32 [n, 6]: its last n >= 1 bars as the tokenizer rebuilds them
 
 
-class _PhiloxKey(ISeedSequence):
-    """A seed sequence that gives Philox a fixed key.
-
-    Philox(key=...) gives the same numbers, but is slower: it first asks the system for entropy that it throws away.
-    """
-
-    def __init__(self, key: bytes) -> None:
-        self._key = key
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
-        return np.frombuffer(self._key, "<u8").astype(dtype)
+_write_uniforms = entry_point(write_uniforms)
 
 
-def draw_uniforms(seed: int, series: str | int, instant: int, paths: int, horizon: int) -> np.ndarray:
+def draw_uniforms(
+    seed: int, series: str | int, instant: int, paths: int, horizon: int, independent: bool = False
+) -> np.ndarray:
     """Return the random numbers with which one series' paths are sampled.
 
-    A number depends on its path, step and subtoken, and not on how many paths or steps are asked for.
+    A longer horizon begins with a shorter one's numbers. Stratified numbers depend on how many paths there are, and
+    independent ones don't.
 
     Args:
-        seed: the forecast's seed.
+        seed: the forecast's seed, at least 0.
         series: the series' symbol, or its position among the series if it has none.
         instant: the time of its last bar, in nanoseconds.
         paths: the number of paths.
         horizon: the length of each path.
+        independent: whether the paths are independent. By default they are stratified antithetic pairs.
 
     Returns:
         Uniform numbers in [0, 1), float32 [paths, horizon, 2], for the coarse and the fine subtoken.
     """
-    name = f"symbol {series}" if isinstance(series, str) else f"position {series}"
-    key = hashlib.blake2b(f"{int(seed)} {int(instant)} {name}".encode(), digest_size=16).digest()
-    philox = np.random.Philox(_PhiloxKey(key))  # type: ignore[arg-type]
-    blocks = (paths + 1) // 2  # Each value of the counter gives four numbers, which serve two paths.
-    raw = np.empty((horizon, 4 * blocks), np.uint64)
-    for step in range(horizon):
-        raw[step] = philox.random_raw(4 * blocks)
-        philox.advance(2**64 - blocks)  # Each step starts at its own multiple of 2**64.
-    # A float32 holds 24 bits exactly, so no number rounds up to 1.
-    top_bits = raw[:, : 2 * paths].reshape(horizon, paths, 2).transpose(1, 0, 2) >> np.uint64(40)
-    return top_bits.astype(np.float32, order="C") * np.float32(2**-24)
+    uniforms = np.empty((paths, 2 * horizon), np.float32)
+    _write_uniforms(seed_key(int(seed)), series_key(series), int(instant), bool(independent), uniforms)
+    return uniforms.reshape(paths, horizon, 2)

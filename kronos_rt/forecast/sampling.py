@@ -1,6 +1,6 @@
 """From forecast inputs to sampled paths in the series' own units."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from kronos_rt.data.scaling import finish_paths
 from kronos_rt.data.series import CLOSE
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Rollout, draw_uniforms
+from kronos_rt.engine.rollout import Progress
 from kronos_rt.forecast.inputs import ForecastInput
 from kronos_rt.forecast.settings import Settings
 
@@ -16,7 +17,7 @@ def sample_paths(
     engine: Engine,
     inputs: Sequence[ForecastInput],
     settings: Settings,
-    progress: Callable[[int], object] | None = None,
+    progress: Progress | None = None,
     names: Sequence[str | int] | None = None,
 ) -> np.ndarray:
     """Sample the future of each series.
@@ -32,24 +33,33 @@ def sample_paths(
         float64 [series, samples, horizon, 6].
     """
     windows, uniforms = [one.window() for one in inputs], uniforms_for(inputs, settings, names)
-    return finish_rollout(engine.forecast(windows, uniforms, settings.sampling, progress), inputs, settings)
+    rollout = engine.forecast(windows, uniforms, settings.sampling, counting_copies(progress, settings))
+    return finish_rollout(rollout, inputs, settings)
+
+
+def counting_copies(progress: Progress | None, settings: Settings) -> Progress | None:
+    """Return `progress` for the engine to call, so that a greedy path counts as all the paths that are asked for."""
+    if progress is None:
+        return None
+    return lambda tokens: progress(tokens * settings.samples // settings.computed_samples)
 
 
 def uniforms_for(
     inputs: Sequence[ForecastInput], settings: Settings, names: Sequence[str | int] | None = None
 ) -> np.ndarray:
-    """Return the random numbers [series, samples, horizon, 2] that `sample_paths` uses, given the same arguments."""
+    """Return the random numbers [series, computed samples, horizon, 2] of `sample_paths`, given its arguments."""
     if names is None:
         names = [i if one.symbol is None else one.symbol for i, one in enumerate(inputs)]
-    uniforms = np.empty((len(inputs), settings.samples, settings.horizon, 2), np.float32)
+    paths, horizon = settings.computed_samples, settings.horizon
+    uniforms = np.empty((len(inputs), paths, horizon, 2), np.float32)
     for numbers, one, name in zip(uniforms, inputs, names, strict=True):
-        numbers[:] = draw_uniforms(settings.seed, name, one.history.instants[-1], settings.samples, settings.horizon)
+        numbers[:] = draw_uniforms(settings.seed, name, one.history.instants[-1], paths, horizon, settings.independent)
     return uniforms
 
 
 def finish_rollout(rollout: Rollout, inputs: Sequence[ForecastInput], settings: Settings) -> np.ndarray:
     """Return the engine's `rollout` of these inputs in their own units, as float64 [series, samples, horizon, 6]."""
-    paths = np.empty(rollout.bars.shape)
+    paths = np.empty((len(inputs), settings.samples, *rollout.bars.shape[2:]))  # A greedy path is copied to all.
     for i, one in enumerate(inputs):
         paths[i] = finish_paths(rollout.bars[i], one.stats, one.last_close, rollout.history[i][-1, CLOSE], settings.raw)
     return paths

@@ -34,6 +34,7 @@ class SamplingOptions(TypedDict, total=False):
             given beside it wins.
         seed: the same seed and bars give the same paths; 0 by default.
         raw: leave the sampled bars as the model gives them, unshifted and perhaps not valid candles.
+        independent: sample each path by itself. By default the paths are stratified, so that their errors cancel.
     """
 
     samples: int | None
@@ -72,6 +73,12 @@ class Settings:
     seed: int = 0
     raw: bool = False
     auto_lookback: bool = False  # whether `lookback` is only the most, and each series gets the one that suits it
+    independent: bool = False
+
+    @property
+    def computed_samples(self) -> int:
+        """The number of paths that the engine computes. Greedy paths are all the same, so one is enough."""
+        return 1 if self.sampling.is_greedy else self.samples
 
     def check_size(self, series: int) -> None:
         """Raise OptionError if the paths of this many series would pass `MAX_BARS`."""
@@ -146,6 +153,7 @@ def resolve_settings(engine: Engine, horizon: int | None = None, **options: Unpa
         seed=whole_number("seed", given.get("seed", 0), 0),
         raw=bool(given.get("raw")),
         auto_lookback="lookback" not in given,
+        independent=bool(given.get("independent")),
     )
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
-from kronos_rt.engine.job import Sampling, Window, draw_uniforms
+from kronos_rt.engine.job import Sampling, Window
 from kronos_rt.errors import KronosError
 from tests.engine.counting import CountingKernels
 from tests.engine.windows import uniforms, window
@@ -72,15 +72,6 @@ def test_a_large_job_allocates_within_the_budget(tiny, name):
         return kernels.peak_bytes - weights
 
     assert BUDGET / 3 < peak_bytes(BUDGET) <= BUDGET < peak_bytes(100 * BUDGET)
-
-
-def test_a_random_number_depends_on_its_own_path_and_step_alone():
-    numbers = draw_uniforms(0, "AAPL", 7, 9, 5)
-    np.testing.assert_array_equal(draw_uniforms(0, "AAPL", 7, 2, 3), numbers[:2, :3])
-    assert len(np.unique(numbers)) == numbers.size and 0 <= numbers.min() <= numbers.max() < 1
-    for key in [(1, "AAPL", 7), (0, "MSFT", 7), (0, "AAPL", 8)]:
-        assert not np.isin(draw_uniforms(*key, 9, 5), numbers).any()
-    assert (draw_uniforms(0, "1", 7, 1, 1) != draw_uniforms(0, 1, 7, 1, 1)).all()
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,8 @@ class Memory(Arrays, Protocol):
     def view(self, words: Array, dtype: type) -> Array:
         """Return the memory of the int32 array `words`, seen as `dtype`: np.float32 or np.int32."""
 
-    def write(self, array: Array, values: np.ndarray) -> None:
-        """Copy `values` into `array` on the device. `values` may be changed as soon as this returns."""
+    def write(self, array: Array, values: np.ndarray | Array) -> None:
+        """Copy `values`, from the host or the device, into `array`. They may be changed as soon as this returns."""
 
     def read(self, array: Array) -> np.ndarray:
         """Return a copy of `array` on the host, after all earlier work has finished."""

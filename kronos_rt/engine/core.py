@@ -13,9 +13,9 @@ from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.planning import Planner, even_part, longest_first
 from kronos_rt.engine.pool import PoolPolicy, SessionPool
 from kronos_rt.engine.recovery import ShrinkingBudget
-from kronos_rt.engine.session import Capacity, PassObserver, Session
+from kronos_rt.engine.session import Capacity, PassObserver, Progress, Session
 from kronos_rt.engine.stages import Stages
-from kronos_rt.engine.warmup import WarmSession, WarmSessions, record_buckets
+from kronos_rt.engine.warmup import WarmSession, WarmSessions, blank_window, record_buckets, record_updates
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.model.config import BAR_WIDTH
 
@@ -59,7 +59,7 @@ class Engine:
         windows: Sequence[Window],
         uniforms: np.ndarray,
         sampling: Sampling,
-        progress: rollout.Progress | None = None,
+        progress: Progress | None = None,
     ) -> Rollout:
         """Sample futures of each window.
 
@@ -93,8 +93,10 @@ class Engine:
         """
 
         def embed_chunk(session: Session, chunk: list[int], paths_at_once: int) -> np.ndarray:
-            self._prefill(session, [windows[i] for i in chunk])
-            return session.memory.read(session.hidden[: len(chunk)])[:, 0, 0]
+            queue = session.queue()
+            rollout.queue_windows(session, queue, [windows[i] for i in chunk])
+            session.run(queue)
+            return session.memory.read(session.passes.hidden[: len(chunk)])[:, 0, 0]
 
         hidden = np.empty((len(windows), self.model.predictor.d_model), np.float32)
         for chunk, rows in self.in_chunks(self._checked_lengths(windows, 0), 1, 1, embed_chunk):
@@ -120,7 +122,8 @@ class Engine:
         # At a huge temperature all tokens are equally likely, so the middle of a token's share of [0, 1) draws it.
         uniforms = self.token_order.uniforms_that_draw(tokens)
         result = self._run(session, [window], uniforms[None], paths, Sampling(temperature=1e30), None)
-        history, coarse, fine = (session.memory.read(buffer)[0] for buffer in (session.history_tokens, *session.logits))
+        buffers = session.passes.history_tokens, *session.passes.logits
+        history, coarse, fine = (session.memory.read(buffer)[0] for buffer in buffers)
         return history[0, :length], coarse[:paths, :horizon], fine[:paths, :horizon], result
 
     def warmup(self, *, series: int, lookback: int, horizon: int, paths: int) -> None:
@@ -135,8 +138,7 @@ class Engine:
             horizon: the length of each path.
             paths: the number of paths of each series.
         """
-        stamps = np.zeros((lookback + horizon, len(CALENDAR_SIZES)), np.int32)
-        window = Window(np.zeros((lookback, BAR_WIDTH), np.float32), stamps)
+        window = blank_window(lookback, horizon)
         self._checked_lengths([window], horizon)
         job = Capacity(series, paths, lookback, horizon)
         if self.stages.memory.budget.buckets and not self.warm_sessions.find(job):
@@ -146,11 +148,13 @@ class Engine:
         self.forecast([window] * series, np.zeros((series, paths, horizon, 2), np.float32), Sampling())
 
     def new_session(self, capacity: Capacity) -> Session:
-        """Return a session of `capacity` for the caller to keep, as a stream does.
+        """Return a session of `capacity`, with at least two slots, for a stream to keep.
 
-        On a GPU its passes are recorded at once. It raises OutOfMemoryError if the device is full.
+        On a GPU its passes and its usual updates are recorded at once. A full device raises OutOfMemoryError.
         """
-        return self._recorded_session(capacity, smaller=False, slides=False)
+        session = self._recorded_session(capacity, smaller=False, slides=False)
+        record_updates(session)
+        return session
 
     @contextlib.contextmanager
     def observed_by(self, observer: PassObserver) -> Iterator[None]:
@@ -223,13 +227,6 @@ class Engine:
                 raise DataError("a calendar field (minute, hour, weekday, day, month) is out of range")
         return np.array([len(window.bars) for window in windows])
 
-    def _prefill(self, session: Session, windows: Sequence[Window]) -> tuple[np.ndarray, np.ndarray]:
-        """Encode and prefill the windows in the session's first slots. Return those slots and the windows' lengths."""
-        slots, lengths = np.arange(len(windows)), np.array([len(window.bars) for window in windows])
-        rollout.encode(session, slots, np.zeros_like(slots), [window.bars for window in windows])
-        rollout.prefill_window(session, slots, lengths, [window.stamps for window in windows])
-        return slots, lengths
-
     def _run(
         self,
         session: Session,
@@ -237,10 +234,10 @@ class Engine:
         uniforms: np.ndarray,
         paths_at_once: int,
         sampling: Sampling,
-        progress: rollout.Progress | None,
+        progress: Progress | None,
     ) -> Rollout:
         """Forecast windows that all fit in the session."""
-        slots, lengths = self._prefill(session, windows)
-        decoded = rollout.decoded_lengths(session, lengths, uniforms.shape[2])
-        rollout.decode_history(session, slots, lengths - decoded, np.zeros_like(slots), decoded)
-        return rollout.sample(session, slots, windows, uniforms, paths_at_once, sampling, progress)
+        queue = session.queue()
+        rollout.queue_histories(session, queue, windows, uniforms.shape[2])
+        slots = range(len(windows))
+        return rollout.sample(session, queue, slots, windows, uniforms, paths_at_once, sampling, progress)

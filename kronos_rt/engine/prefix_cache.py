@@ -15,7 +15,8 @@ from kronos_rt.data.stamps import FIELDS
 from kronos_rt.engine import rollout
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Rollout, Sampling, Window
-from kronos_rt.engine.session import Capacity, Session
+from kronos_rt.engine.pass_queue import PassQueue
+from kronos_rt.engine.session import Capacity, Progress, Session
 from kronos_rt.model.config import BAR_WIDTH
 
 Key = TypeVar("Key", bound=Hashable)
@@ -77,26 +78,32 @@ def _read_for_forecast(slot: Slot, window: Window, cached: int) -> list[_Read]:
     return [_Read(slot, window, min(cached, length - 1))]
 
 
+def _queued(session: Session, reads: Sequence[_Read]) -> PassQueue:
+    """Return the passes of reads in one session. Call `_mark_held` once they have run."""
+    for slot, window, start in reads:
+        if len(window.bars) > session.capacity.history:
+            raise IndexError(f"a window of {len(window.bars)} bars overruns a cache of {session.capacity.history}")
+        # Only the rows before `start` are sure to be left if the passes are interrupted.
+        slot.is_complete = False
+        slot.held = Window(window.bars[:start], window.stamps)
+    queue = session.queue()
+    slots, starts = [read.slot.index for read in reads], [read.start for read in reads]
+    rollout.queue_rows(session, queue, slots, starts, [read.window for read in reads])
+    return queue
+
+
+def _mark_held(reads: Sequence[_Read]) -> None:
+    for slot, window, _ in reads:
+        slot.held = window
+        slot.is_complete = True
+
+
 def _run(reads: Sequence[_Read]) -> None:
     """Run reads through the encoder, the predictor and the decoder. Those of one session share their passes."""
     for session in dict.fromkeys(read.slot.session for read in reads):
         own = [read for read in reads if read.slot.session is session]
-        bars, stamps = [], []
-        for slot, window, start in own:
-            if len(window.bars) > session.capacity.history:
-                raise IndexError(f"a window of {len(window.bars)} bars overruns a cache of {session.capacity.history}")
-            # Only the rows before `start` are sure to be left if the passes are interrupted.
-            slot.is_complete = False
-            slot.held = Window(window.bars[:start], window.stamps)
-            bars.append(window.bars[start:])
-            stamps.append(window.stamps[start : len(window.bars)])
-        indices, starts = np.array([read.slot.index for read in own]), np.array([read.start for read in own])
-        rollout.encode(session, indices, starts, bars)
-        rollout.prefill(session, indices, starts, starts, stamps)
-        rollout.decode_history(session, indices, starts, starts, np.array([len(part) for part in bars]))
-        for slot, window, _ in own:
-            slot.held = window
-            slot.is_complete = True
+        session.run(_queued(session, own))
+        _mark_held(own)
 
 
 class PrefixCache:
@@ -139,6 +146,9 @@ class PrefixCache:
 
         A window past the capacity raises IndexError.
         """
+        _run(self._missing(windows, next_windows))
+
+    def _missing(self, windows: Mapping[Key, Window], next_windows: Mapping[Key, Window]) -> list[_Read]:
         reads = []
         for key, window in windows.items():
             current, other = self._assigned[key]
@@ -151,7 +161,7 @@ class PrefixCache:
             _, other = self._assigned[key]
             if (cached := other.cached_rows(window)) < len(window.bars):
                 reads.append(_Read(other, window, cached))
-        _run(reads)
+        return reads
 
     def build_ahead(self, next_windows: Mapping[Key, Window], most_rows: int) -> bool:
         """Cache up to `most_rows` more rows of the keys' next windows, and return whether any were missing."""
@@ -172,14 +182,21 @@ class PrefixCache:
         uniforms: np.ndarray,
         sampling: Sampling,
     ) -> Rollout:
-        """Do as `read`, and then as `Engine.forecast` on `windows` in their order."""
-        self.read(windows, next_windows)
+        """Do as `read`, and then as `Engine.forecast` on `windows` in their order.
+
+        Each session does both in one run. `next_windows` has no key that `windows` lacks.
+        """
+        reads = self._missing(windows, next_windows)
         slots, ordered = [self._assigned[key][0] for key in windows], list(windows.values())
         parts = []
         for session in dict.fromkeys(slot.session for slot in slots):
             members = [i for i, slot in enumerate(slots) if slot.session is session]
-            indices, chosen = np.array([slots[i].index for i in members]), [ordered[i] for i in members]
-            sampled = rollout.sample(session, indices, chosen, uniforms[members], self._capacity.paths, sampling)
+            indices, chosen = [slots[i].index for i in members], [ordered[i] for i in members]
+            numbers = uniforms if len(members) == len(slots) else uniforms[members]
+            own = [read for read in reads if read.slot.session is session]
+            queue = _queued(session, own)
+            sampled = rollout.sample(session, queue, indices, chosen, numbers, self._capacity.paths, sampling)
+            _mark_held(own)
             parts.append((members, sampled))
         return rollout.gather(parts)
 
@@ -189,7 +206,7 @@ def forecast_growing(
     windows: Sequence[Window],
     uniforms: np.ndarray,
     sampling: Sampling,
-    progress: rollout.Progress | None = None,
+    progress: Progress | None = None,
 ) -> Rollout:
     """Do as `Engine.forecast`, with one prefill for each run of consecutive windows that grow from one another.
 
@@ -210,9 +227,9 @@ def forecast_growing(
             chosen, reads = [windows[i] for i in members], []
             for index, window in zip(active, chosen, strict=True):
                 reads += _read_for_forecast(slots[index], window, slots[index].cached_rows(window))
-            _run(reads)
-            numbers = uniforms[members]
-            sampled = rollout.sample(session, np.array(active), chosen, numbers, paths_at_once, sampling, progress)
+            queue, numbers = _queued(session, reads), uniforms[members]
+            sampled = rollout.sample(session, queue, active, chosen, numbers, paths_at_once, sampling, progress)
+            _mark_held(reads)
             parts.append((members, sampled))
         return parts
 

@@ -1,137 +1,169 @@
-"""Reading histories and sampling their futures, on any backend. Past the context limit the window slides exactly."""
+"""Reading histories and sampling their futures, on any backend. Past the context limit the window slides exactly.
 
-from collections.abc import Callable, Iterator, Sequence
+Integers are Python's own here, because NumPy's calls on a few numbers would take most of a stream's time in Python.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from kronos_kernels.api import NO_TOKEN
 from kronos_rt.engine.job import Rollout, Sampling, Window
-from kronos_rt.engine.session import Session
+from kronos_rt.engine.pass_queue import PassQueue
+from kronos_rt.engine.session import Progress, Session
 from kronos_rt.errors import BackendError
 
-Progress = Callable[[int], object]  # It is called with the number of tokens just drawn.
+Item = TypeVar("Item")
 
 _MOST_PADDING = 0.1  # A series that needs a larger share of padding than this goes into another pass.
 
 
-def _batches(session: Session, counts: np.ndarray, starts: np.ndarray, capacity: int) -> Iterator[np.ndarray]:
+def queue_paths(
+    queue: PassQueue,
+    slots: Sequence[int],
+    lengths: Sequence[int],
+    future: np.ndarray,
+    uniforms: np.ndarray,
+    settings: np.ndarray,
+) -> None:
+    """Queue the rollout of series whose histories and futures fit in the context together.
+
+    Args:
+        queue: it receives a step for each bar of the horizon, and then the pass that decodes the paths.
+        slots: the series. The predictor and the decoder have read their histories by then.
+        lengths: the length of each history.
+        future: the calendar fields of the horizon, [S, horizon, 5].
+        uniforms: the random numbers, [S, N, horizon, 2].
+        settings: the result of `Sampling.settings`.
+    """
+    _, paths, horizon, _ = uniforms.shape
+    for index in range(horizon):
+        queue.step(slots, lengths, index, future[:, max(index - 1, 0) : index], uniforms[:, :, index], settings)
+    queue.decode_paths(slots, lengths, paths, horizon)
+
+
+def _picked(items: Sequence[Item], indices: Sequence[int]) -> list[Item]:
+    return [items[i] for i in indices]
+
+
+def _batches(session: Session, counts: Sequence[int], starts: Sequence[int], capacity: int) -> Iterator[list[int]]:
     """Yield the indices of series that can share a pass, with the longest of each batch first.
 
     Every series of a batch is padded to the count of the first, and must still end within `capacity` from its start.
     """
-    most_rows, lengths = session.memory.budget.rows, counts.tolist()
+    most_rows = session.memory.budget.rows
     batch: list[int] = []
-    for series in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+    for series in sorted(range(len(counts)), key=counts.__getitem__, reverse=True):
         if batch:
-            count = lengths[batch[0]]
-            too_short = lengths[series] < (1 - _MOST_PADDING) * count
+            count = counts[batch[0]]
+            too_short = counts[series] < (1 - _MOST_PADDING) * count
             overruns = starts[series] + count > capacity
             batch_is_full = (len(batch) + 1) * count > most_rows
             if too_short or overruns or batch_is_full:
-                yield np.array(batch)
+                yield batch
                 batch = []
         batch.append(series)
     if batch:
-        yield np.array(batch)
+        yield batch
 
 
-def _stacked(arrays: Sequence[np.ndarray], batch: np.ndarray) -> np.ndarray:
-    """A batch's arrays as one, each padded with zeros to the length of the first."""
-    longest = arrays[batch[0]]
-    stacked = np.zeros((len(batch), *longest.shape), longest.dtype)
-    for row, series in zip(stacked, batch, strict=True):
-        row[: len(arrays[series])] = arrays[series]
+def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Arrays as one, each padded with zeros to the length of the first."""
+    if len(arrays) == 1:
+        return arrays[0][None]
+    stacked = np.zeros((len(arrays), *arrays[0].shape), arrays[0].dtype)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[: len(array)] = array
     return stacked
 
 
-def _lengths(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return np.array([len(array) for array in arrays])
-
-
-def encode(session: Session, slots: np.ndarray, start: np.ndarray, bars: Sequence[np.ndarray]) -> None:
-    """Run `Session.encode` in batches, for any number of series whose `bars` have any lengths."""
-    for batch in _batches(session, _lengths(bars), start, session.capacity.history):
-        session.encode(slots[batch], start[batch], _stacked(bars, batch))
-
-
-def prefill(
-    session: Session, slots: np.ndarray, first: np.ndarray, start: np.ndarray, stamps: Sequence[np.ndarray]
+def queue_rows(
+    session: Session, queue: PassQueue, slots: Sequence[int], starts: Sequence[int], windows: Sequence[Window]
 ) -> None:
-    """Run `Session.prefill` in batches, over as many tokens of each series as it has `stamps`."""
-    counts = _lengths(stamps)
-    for batch in _batches(session, counts, start, session.window):
-        session.prefill(slots[batch], first[batch], start[batch], counts[batch], _stacked(stamps, batch))
-
-
-def decode_history(
-    session: Session, slots: np.ndarray, first: np.ndarray, start: np.ndarray, counts: np.ndarray
-) -> None:
-    """Run `Session.decode_history` in batches, over `counts` tokens of each series."""
-    for batch in _batches(session, counts, start, session.window):
-        session.decode_history(slots[batch], first[batch], start[batch], int(counts[batch[0]]))
-
-
-def prefill_window(
-    session: Session, slots: np.ndarray, lengths: np.ndarray, stamps: Sequence[np.ndarray], drawn: int = 0
-) -> None:
-    """Prefill as much of the end of each history as the context holds.
+    """Queue the encoder, the predictor and the decoder over new rows of some histories.
 
     Args:
-        session: it has encoded the histories.
+        session: it will run the queue.
+        queue: it receives the three passes of each batch.
         slots: the series.
-        lengths: the length of each history.
-        stamps: each history's calendar fields.
-        drawn: how many sampled tokens the context must hold as well.
+        starts: the first row of each window to read. The slot holds the rows before it already.
+        windows: the histories, which fit in the model's context.
     """
-    first = np.maximum(lengths + drawn - session.stages.model.context, 0)
-    visible = [rows[begin:end] for rows, begin, end in zip(stamps, first, lengths, strict=True)]
-    prefill(session, slots, first, np.zeros_like(first), visible)
+    counts = [len(window.bars) - start for window, start in zip(windows, starts, strict=True)]
+    for batch in _batches(session, counts, starts, session.window):
+        batch_slots, start = _picked(slots, batch), _picked(starts, batch)
+        stamps = [windows[i].stamps[starts[i] : len(windows[i].bars)] for i in batch]
+        queue.encode(batch_slots, start, _stacked([windows[i].bars[starts[i] :] for i in batch]))
+        queue.prefill(batch_slots, start, start, _picked(counts, batch), _stacked(stamps))
+        queue.decode_history(batch_slots, start, start, counts[batch[0]])
 
 
-def _roll_out(
+def queue_windows(session: Session, queue: PassQueue, windows: Sequence[Window]) -> None:
+    """Add to `queue` the encoder and the predictor over whole `windows`, in the first slots of `session`."""
+    lengths, zeros = [len(window.bars) for window in windows], [0] * len(windows)
+    for batch in _batches(session, lengths, zeros, session.capacity.history):
+        queue.encode(batch, _picked(zeros, batch), _stacked([windows[i].bars for i in batch]))
+    _queue_prefill(session, queue, range(len(windows)), windows, drawn=0)
+
+
+def queue_histories(session: Session, queue: PassQueue, windows: Sequence[Window], horizon: int) -> None:
+    """Do as `queue_windows`, and add the decoder over as much of each window as leaves space for `horizon` bars."""
+    queue_windows(session, queue, windows)
+    counts, zeros = _decoded_lengths(session, windows, horizon), [0] * len(windows)
+    for batch in _batches(session, counts, zeros, session.window):
+        first = [len(windows[i].bars) - counts[i] for i in batch]
+        queue.decode_history(batch, first, _picked(zeros, batch), counts[batch[0]])
+
+
+def _decoded_lengths(session: Session, windows: Sequence[Window], horizon: int) -> list[int]:
+    """How many bars of each window the decoder reads. It rebuilds the last even if the paths see none of them."""
+    most = max(session.stages.model.context - horizon, 1)
+    return [min(len(window.bars), most) for window in windows]
+
+
+def _queue_prefill(
+    session: Session, queue: PassQueue, slots: Sequence[int], windows: Sequence[Window], drawn: int
+) -> None:
+    """Queue the predictor over as much of the end of each window as the context holds beside `drawn` tokens."""
+    context, zeros = session.stages.model.context, [0] * len(windows)
+    first = [max(len(window.bars) + drawn - context, 0) for window in windows]
+    stamps = [window.stamps[begin : len(window.bars)] for window, begin in zip(windows, first, strict=True)]
+    counts = [len(rows) for rows in stamps]
+    for batch in _batches(session, counts, zeros, session.window):
+        rows = _stacked(_picked(stamps, batch))
+        queue.prefill(_picked(slots, batch), _picked(first, batch), _picked(zeros, batch), _picked(counts, batch), rows)
+
+
+def _queue_sliding_paths(
     session: Session,
-    slots: np.ndarray,
-    lengths: np.ndarray,
-    stamps: Sequence[np.ndarray],
+    queue: PassQueue,
+    slots: Sequence[int],
+    windows: Sequence[Window],
+    future: np.ndarray,
     uniforms: np.ndarray,
     settings: np.ndarray,
-    progress: Progress | None,
 ) -> None:
-    """Fill the session's `path_tokens` and `path_bars`, for as many paths as it holds at once.
+    """Do as `queue_paths` where some futures pass the end of the context.
 
-    `stamps` covers each history and its future, and `uniforms` is [S, N, horizon, 2]. A series whose window slides
-    is left with a different prefix in the predictor's caches than it came with.
+    A series whose window slides is left with a different prefix in the predictor's caches than it came with.
     """
-    series, paths, horizon, _ = uniforms.shape
+    _, paths, horizon, _ = uniforms.shape
     context = session.stages.model.context
-    future = np.array([rows[length : length + horizon] for rows, length in zip(stamps, lengths, strict=True)])
-    prefix_length = np.minimum(lengths, context)
-    last_before_sliding = max(context - int(lengths.max()), 0)
+    lengths = [min(len(window.bars), context) for window in windows]
     for index in range(horizon):
-        previous, numbers = future[:, max(index - 1, 0) : index], uniforms[:, :, index]
-        if index <= last_before_sliding:
-            session.step(slots, prefix_length, index, previous, numbers, settings)
-        else:
+        slid = [i for i, length in enumerate(lengths) if length + index > context]
+        others = [i for i, length in enumerate(lengths) if length + index <= context]
+        if slid:
             # Once a window slides, each of its positions sees less than it did, so all are run again: the history once
             # for all paths, and then each path's tokens.
-            slid = lengths + index > context
-            slid_stamps = [stamps[i] for i in np.flatnonzero(slid).tolist()]
-            prefill_window(session, slots[slid], lengths[slid], slid_stamps, index)
-            slid_prefix_length = np.full(slid.sum(), context - index)
-            session.step(slots[slid], slid_prefix_length, index, future[slid, :index], numbers[slid], settings)
-            if not slid.all():
-                session.step(slots[~slid], prefix_length[~slid], index, previous[~slid], numbers[~slid], settings)
-        if progress:
-            progress(series * paths)
-    session.decode_paths(slots, np.minimum(lengths, context - horizon), paths, horizon)
-
-
-def decoded_lengths(session: Session, lengths: np.ndarray, horizon: int) -> np.ndarray:
-    """Return how many bars the decoder reads of histories of `lengths`, so that `horizon` more fit in its context.
-
-    The last bar is rebuilt even if the paths see none of the history.
-    """
-    return np.minimum(lengths, max(session.stages.model.context - horizon, 1))
+            _queue_prefill(session, queue, _picked(slots, slid), _picked(windows, slid), index)
+            visible = [context - index] * len(slid)
+            queue.step(_picked(slots, slid), visible, index, future[slid, :index], uniforms[slid, :, index], settings)
+        if others:
+            previous, numbers = future[others, max(index - 1, 0) : index], uniforms[others, :, index]
+            queue.step(_picked(slots, others), _picked(lengths, others), index, previous, numbers, settings)
+    queue.decode_paths(slots, [min(length, context - horizon) for length in lengths], paths, horizon)
 
 
 def _require_finite(session: Session, tokens: np.ndarray, bars: np.ndarray) -> None:
@@ -150,21 +182,24 @@ def _require_finite(session: Session, tokens: np.ndarray, bars: np.ndarray) -> N
 
 def sample(
     session: Session,
-    slots: np.ndarray,
+    queue: PassQueue,
+    slots: Sequence[int],
     windows: Sequence[Window],
     uniforms: np.ndarray,
     paths_at_once: int,
     sampling: Sampling,
     progress: Progress | None = None,
 ) -> Rollout:
-    """Roll out all paths of some series.
+    """Run a queue, and in the same upload roll out all paths of some series.
 
     Args:
-        session: its predictor and its decoder have read the windows.
+        session: it runs the passes.
+        queue: the passes after which the predictor and the decoder have read the windows. It may be empty.
         slots: the series.
         windows: their histories.
         uniforms: the random numbers [series, paths, horizon, 2].
-        paths_at_once: how many paths to roll out at a time, within the session's capacity.
+        paths_at_once: how many paths to roll out at a time, within the session's capacity. Each such part takes one
+            upload and one read.
         sampling: how each token is drawn.
         progress: it is called after each step.
 
@@ -174,25 +209,29 @@ def sample(
     Raises:
         BackendError: if the model's logits or bars are not finite.
     """
-    _, paths, horizon, _ = uniforms.shape
-    lengths, stamps = _lengths([window.bars for window in windows]), [window.stamps for window in windows]
-    # A slice costs nothing on any device, so the whole range of slots is read, and the host picks rows from it.
-    lowest = slots.min()
-    slot_range, rows = slice(lowest, slots.max() + 1), slots - lowest
-    read = session.memory.read
-    bars, tokens = [], []
+    series, paths, horizon, _ = uniforms.shape
+    lengths, settings = [len(window.bars) for window in windows], sampling.settings()
+    future = _stacked([window.stamps[len(window.bars) :][:horizon] for window in windows])
+    excess = max(lengths) + horizon - session.stages.model.context
+    parts = []
     for first_path in range(0, paths, paths_at_once):
-        if first_path > 0 and lengths.max() + horizon - 1 > session.stages.model.context:
-            prefill_window(session, slots, lengths, stamps)  # The earlier paths have slid the window.
+        if first_path > 0:
+            queue = session.queue()
+            if excess > 1:  # The earlier paths have slid the window. The predictor never reads a path's last token.
+                _queue_prefill(session, queue, slots, windows, drawn=0)
         numbers = uniforms[:, first_path : first_path + paths_at_once]
-        _roll_out(session, slots, lengths, stamps, numbers, sampling.settings(), progress)
-        written = np.s_[slot_range, : numbers.shape[1], :horizon]
-        bars.append(read(session.path_bars[written])[rows])
-        tokens.append(read(session.path_tokens[written])[rows])
-        _require_finite(session, tokens[-1], bars[-1])
-    rebuilt, counts = read(session.history_bars[slot_range]), decoded_lengths(session, lengths, horizon)
-    history = [rebuilt[row, 0, :count] for row, count in zip(rows, counts, strict=True)]
-    return Rollout(np.concatenate(bars, axis=1), np.concatenate(tokens, axis=1), history)
+        if excess > 0:
+            _queue_sliding_paths(session, queue, slots, windows, future, numbers, settings)
+        else:
+            queue_paths(queue, slots, lengths, future, numbers, settings)
+        session.run(queue, progress)
+        bars, tokens, rebuilt = session.read_paths(series, numbers.shape[1], horizon)
+        _require_finite(session, tokens, bars)
+        parts.append((bars, tokens))
+    if len(parts) > 1:
+        bars, tokens = (np.concatenate(arrays, axis=1) for arrays in zip(*parts, strict=True))
+    history = [rebuilt[row, :count] for row, count in enumerate(_decoded_lengths(session, windows, horizon))]
+    return Rollout(bars, tokens, history)
 
 
 def gather(parts: Sequence[tuple[list[int], Rollout]]) -> Rollout:

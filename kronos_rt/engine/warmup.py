@@ -6,10 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_kernels.api import CALENDAR_SIZES
+from kronos_rt.engine import rollout
 from kronos_rt.engine.buckets import SessionBuckets
-from kronos_rt.engine.job import Sampling
+from kronos_rt.engine.job import Sampling, Window
+from kronos_rt.engine.pass_queue import PassQueue
 from kronos_rt.engine.session import Capacity, Session
 from kronos_rt.model.config import BAR_WIDTH
+
+_FIELDS = len(CALENDAR_SIZES)
+_FEWEST_SLICES = 8  # A stream spreads the rows of a long window over at least this many updates.
+_SHORT_SLICE = 32  # A short window renews sooner, in slices of up to this many rows.
+_LONGEST_JOINED_HORIZON = 32  # The graphs of longer updates would be slow to record, and save little of their time.
 
 
 class WarmSession(NamedTuple):
@@ -60,16 +67,20 @@ def record_buckets(session: Session, *, smaller: bool, slides: bool) -> None:
     horizons = buckets.horizon.sizes[::-1] if smaller else [session.capacity.horizon]
     step_positions = buckets.horizon.sizes[::-1] if slides else [1]
     for fewest_series, series in buckets.series.ranges():
-        _record_history_passes(session, buckets, fewest_series, series)
-        session.graphs.pin()
+        _run_each(session, _history_passes(session, buckets, fewest_series, series))
         for paths in path_counts:
-            _record_path_passes(session, series, paths, step_positions, horizons)
-            session.graphs.pin()
+            _run_each(session, _path_passes(session, series, paths, step_positions, horizons))
     session.synchronize()
 
 
-def _record_history_passes(session: Session, buckets: SessionBuckets, fewest_series: int, series: int) -> None:
-    slots, zero = np.arange(series), np.zeros(series, np.int32)
+def _run_each(session: Session, queue: PassQueue) -> None:
+    """Record each pass as a graph of its own, and pin it."""
+    for _ in session.graphs.run_each(queue.keys, queue.inputs):
+        session.graphs.pin()
+
+
+def _history_passes(session: Session, buckets: SessionBuckets, fewest_series: int, series: int) -> PassQueue:
+    queue, slots, zero = session.queue(), range(series), [0] * series
 
     def occurs(fewest_positions: int) -> bool:
         # The rollout batches several series only while their positions fit in the kernel set's rows.
@@ -77,22 +88,50 @@ def _record_history_passes(session: Session, buckets: SessionBuckets, fewest_ser
 
     for fewest_positions, count in buckets.history.ranges():
         if occurs(fewest_positions):
-            session.encode(slots, zero, np.zeros((series, count, BAR_WIDTH), np.float32))
+            queue.encode(slots, zero, np.zeros((series, count, BAR_WIDTH), np.float32))
     for fewest_positions, count in buckets.window.ranges():
         if occurs(fewest_positions):
-            session.prefill(slots, zero, zero, zero + count, np.zeros((series, count, len(CALENDAR_SIZES)), np.int32))
-            session.decode_history(slots, zero, zero, count)
+            queue.prefill(slots, zero, zero, [count] * series, np.zeros((series, count, _FIELDS), np.int32))
+            queue.decode_history(slots, zero, zero, count)
+    return queue
 
 
-def _record_path_passes(
+def _path_passes(
     session: Session, series: int, paths: int, step_positions: list[int], horizons: list[int]
-) -> None:
-    slots, zero = np.arange(series), np.zeros(series, np.int32)
+) -> PassQueue:
+    queue, slots = session.queue(), range(series)
     uniforms, settings = np.zeros((series, paths, 2), np.float32), Sampling().settings()
     # A step reads at most the tokens before the last one, and the first step reads none.
     counts = [min(count, session.capacity.horizon - 1) for count in step_positions]
     for count in sorted({0, *counts}, reverse=True):
-        stamps = np.zeros((series, count, len(CALENDAR_SIZES)), np.int32)
-        session.step(slots, zero + 1, count, stamps, uniforms, settings)
+        queue.step(slots, [1] * series, count, np.zeros((series, count, _FIELDS), np.int32), uniforms, settings)
     for horizon in horizons:
-        session.decode_paths(slots, zero, paths, horizon)
+        queue.decode_paths(slots, [0] * series, paths, horizon)
+    return queue
+
+
+def record_updates(session: Session) -> None:
+    """Record and pin each usual update of one series of a stream as a single graph, if `session` has buckets.
+
+    An update reads a new row, a slice of the series' next window, both or neither, and then rolls out the paths. This
+    overwrites the caches of the session's first two slots. It raises OutOfMemoryError if the device is full.
+    """
+    _, paths, history, horizon = session.capacity
+    if session.buckets is None or horizon > _LONGEST_JOINED_HORIZON:
+        return
+    longest = session.buckets.window.round_up(min(max(history // _FEWEST_SLICES, _SHORT_SLICE), history))
+    slices = [count for count in session.buckets.window.sizes if count <= longest]
+    future, uniforms = np.zeros((1, horizon, _FIELDS), np.int32), np.zeros((1, paths, horizon, 2), np.float32)
+    for counts in [[], *([count] for count in slices), *([count, 1] for count in slices)]:
+        queue = session.queue()
+        windows = [blank_window(count, 0) for count in counts]
+        rollout.queue_rows(session, queue, range(len(counts)), [0] * len(counts), windows)
+        rollout.queue_paths(queue, [0], [1], future, uniforms, Sampling().settings())
+        session.graphs.run_joined(queue.keys, queue.inputs)
+        session.graphs.pin()
+    session.synchronize()
+
+
+def blank_window(lookback: int, horizon: int) -> Window:
+    """Return `lookback` bars of zeros, with calendar fields of zeros for `horizon` more."""
+    return Window(np.zeros((lookback, BAR_WIDTH), np.float32), np.zeros((lookback + horizon, _FIELDS), np.int32))

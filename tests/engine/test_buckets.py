@@ -16,6 +16,7 @@ from kronos_kernels.reference import ReferenceKernels
 from kronos_rt.engine import buckets
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
+from kronos_rt.engine.graph_cache import GraphCache
 from kronos_rt.engine.job import Sampling
 from kronos_rt.engine.prefix_cache import PrefixCache
 from kronos_rt.errors import BackendError
@@ -144,7 +145,7 @@ def test_memory_that_runs_out_in_mid_job_keeps_what_is_done(tiny):
     def failing_once(session, windows, *rest):
         seen.append(len(windows))
         if len(seen) == 2:
-            session.graphs.run("full", mock.Mock(side_effect=MemoryError("full")), np.zeros(1, np.int32))
+            session.graphs = GraphCache(session.memory, mock.Mock(side_effect=MemoryError("full")), 0)
         return run(session, windows, *rest)
 
     with mock.patch.object(engine, "_run", failing_once):

@@ -105,6 +105,6 @@ def test_an_observer_sees_the_passes_of_older_sessions_inside_its_block_only(tin
     engine.forecast(*job)
     with engine.observed_by(lambda name, seconds: names.append(name)):
         engine.forecast(*job)
-        cache.forecast(["A"], *job)
+        cache.forecast({"A": job[0][0]}, {}, *job[1:])
     engine.forecast(*job)
     assert names == ["encode", "prefill", "decode_history", "step", "step", "decode_paths"] * 2

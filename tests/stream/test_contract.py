@@ -122,10 +122,11 @@ def test_symbols_do_not_renew_together(wide):
 @pytest.fixture
 def rows():
     """Call it for the number of rows that each window has sent through the encoder since the last call."""
-    with mock.patch.object(rollout, "encode", side_effect=rollout.encode) as encode:
+    with mock.patch.object(rollout, "queue_rows", side_effect=rollout.queue_rows) as encode:
 
         def since_last():
-            counts = [len(bars) for call in encode.call_args_list for bars in call.args[3]]
+            reads = [read for call in encode.call_args_list for read in zip(*call.args[3:], strict=True)]
+            counts = [len(window.bars) - start for start, window in reads]
             encode.reset_mock()
             return counts
 

@@ -1,4 +1,4 @@
-"""Arrays as PyTorch tensors."""
+"""Arrays as PyTorch tensors, and passes of PyTorch's operators as CUDA graphs."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from kronos_kernels.api import Budget, Recorder, Replay
+from kronos_kernels.reference import cuda
 
 DTYPES: dict[type, torch.dtype] = {np.float32: torch.float32, np.float16: torch.float16, np.int32: torch.int32}
 _PRODUCTS = {functional.linear, functional.scaled_dot_product_attention, torch.matmul, Tensor.matmul, Tensor.__matmul__}
@@ -53,37 +54,70 @@ def memory_errors() -> Iterator[None]:
         raise
 
 
-class TorchMemory:
-    """`kronos_kernels.api.Memory` on a PyTorch `device`. It records nothing: a replay runs the pass again."""
+def with_index(device: torch.device) -> torch.device:
+    """Return a CUDA `device` with its index, which is that of the current GPU if it has none."""
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
-    def __init__(self, device: str | torch.device = "cpu") -> None:
+
+class TorchMemory:
+    """`kronos_kernels.api.Memory` on a PyTorch device.
+
+    Args:
+        device: any device of PyTorch.
+        graphs: whether passes are replayed as CUDA graphs, if it is a CUDA device. Otherwise a replay runs the pass
+            again.
+    """
+
+    def __init__(self, device: str | torch.device = "cpu", graphs: bool = False) -> None:
         self.device = torch.device(device)
         self.budget = Budget(256 << 20, 2048) if self.device.type == "cpu" else Budget(2 << 30, 8192)
+        self._queue: cuda.CudaQueue | None = None
+        if graphs and self.device.type == "cuda":
+            self.device = with_index(self.device)
+            self._queue = cuda.pooled_queue(self.device)
+            self.budget = self.budget._replace(buckets=True)
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        """A context inside which PyTorch's calls go to our device and stream."""
+        return self._queue.entered() if self._queue else contextlib.nullcontext()
 
     # Inference mode is switched off, because a tensor made inside it can't be written outside it.
     @torch.inference_mode(False)
     @memory_errors()
     def zeros(self, shape: tuple[int, ...], dtype: type) -> Tensor:
         """Return a tensor of zeros. See `Memory.zeros`."""
-        return torch.zeros(shape, dtype=DTYPES[dtype], device=self.device)
+        with self.entered():
+            return torch.zeros(shape, dtype=DTYPES[dtype], device=self.device)
 
     @memory_errors()
     def constant(self, values: np.ndarray) -> Tensor:
         """Return a copy of `values` on the device."""
-        return torch.tensor(np.ascontiguousarray(values), device=self.device)
+        with self.entered():
+            return torch.tensor(np.ascontiguousarray(values), device=self.device)
 
     def view(self, words: Tensor, dtype: type) -> Tensor:
         """Return the memory of `words`, seen as `dtype`."""
         return words.view(DTYPES[dtype])
 
-    def write(self, array: Tensor, values: np.ndarray) -> None:
+    def write(self, array: Tensor, values: np.ndarray | Tensor) -> None:
         """Copy `values` into `array`."""
-        array.copy_(torch.from_numpy(values))
+        if isinstance(values, Tensor):
+            with self.entered():
+                array.copy_(values)
+        elif self._queue:
+            self._queue.upload(array.view(-1).view(torch.int32), values.ravel().view(np.int32))
+        else:
+            array.copy_(torch.from_numpy(values))
 
-    @memory_errors()
     def read(self, array: Tensor) -> np.ndarray:
         """Return a copy of `array` on the host."""
-        return array.to("cpu", copy=True).numpy()
+        # Gathering a view on the GPU would allocate there, so all from its first element to its last is copied.
+        extent = 0
+        if array.numel():
+            extent = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride(), strict=True))
+        with self.entered():
+            flat = array.as_strided((extent,), (1,)).to("cpu", copy=True)
+        return flat.as_strided(array.shape, array.stride()).contiguous().numpy()
 
     def take(self, buffer: Tensor, slots: Tensor | None, first: Tensor, paths: int, count: int) -> Tensor:
         """Gather positions of a buffer. See `Memory.take`."""
@@ -99,14 +133,19 @@ class TorchMemory:
 
     def recorder(self) -> Recorder:
         """Return a recorder whose replays run in full float32. See `Memory.recorder`."""
+        device, queue = self.device, self._queue
 
         def record(run: Callable[[], None]) -> Replay:
-            def replay() -> None:
+            def run_in_float32() -> None:
                 # A caller's autocast or TF32 setting would silently lower the precision.
-                products = _DoubleProducts() if rounds_products(self.device) else contextlib.nullcontext()
-                with torch.no_grad(), torch.autocast(self.device.type, enabled=False), products, memory_errors():
+                products = _DoubleProducts() if rounds_products(device) else contextlib.nullcontext()
+                with torch.no_grad(), torch.autocast(device.type, enabled=False), products, memory_errors():
                     run()
 
-            return replay
+            if queue is None:
+                return run_in_float32
+            with memory_errors(), queue.entered():
+                run_in_float32()  # A capture must not load a kernel or start cuBLAS, so the pass runs once before it.
+                return cuda.QueuedReplay([queue.capture([run_in_float32])], queue)
 
         return record

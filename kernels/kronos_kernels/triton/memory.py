@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,10 +18,10 @@ from torch import Tensor
 from triton import cdiv
 
 from kronos_kernels.api import Budget, Recorder, Replay
-from kronos_kernels.reference.memory import TorchMemory, memory_errors, rounds_products
+from kronos_kernels.reference.cuda import CudaQueue, QueuedReplay
+from kronos_kernels.reference.memory import TorchMemory, memory_errors, rounds_products, with_index
 from kronos_kernels.scratch import Scratch
 from kronos_kernels.triton import tokens
-from kronos_kernels.triton.cuda import CudaQueue
 from kronos_kernels.triton.launch import Launch
 from kronos_kernels.triton.tiling import GpuInfo
 
@@ -30,6 +31,9 @@ _MOST_BYTES = 8 << 30
 _MOVE_WORDS = 256  # for each program of the `move` kernel
 _INTERPRETER = GpuInfo(capability=0, multiprocessors=1)
 _interpreter_lock = threading.Lock()  # Triton's interpreter keeps its state in globals.
+# If two threads compile one kernel, Triton keeps the later copy and unloads the earlier, which a graph may be using.
+# With one at a time, each kernel is loaded once and stays in Triton's cache.
+_compile_lock = threading.Lock()
 
 
 @dataclass
@@ -66,18 +70,10 @@ class _TritonRecording(NamedTuple):
     steps: list[Step]
 
 
-@dataclass
-class _TritonReplay:
-    """A recorded pass."""
-
-    steps: Sequence[Replay]
-    queue: CudaQueue | None  # None in the interpreter
-    kept_alive: object  # The temporary memory, of which a graph holds only addresses.
-
-    def __call__(self) -> None:
-        with self.queue.entered() if self.queue else _interpreter_lock:
-            for step in self.steps:
-                step()
+def _interpret(steps: Sequence[Step]) -> None:
+    with _interpreter_lock:
+        for step in steps:
+            step()
 
 
 def _launch_argument(value: Any) -> Tensor | int | None:
@@ -102,10 +98,8 @@ class TritonMemory(TorchMemory):
     def __init__(self, device: str | torch.device = "cpu", gpu: GpuInfo | None = None) -> None:
         super().__init__(device)
         self._local = threading.local()
-        self._queue: CudaQueue | None = None
         if self.device.type == "cuda":
-            if self.device.index is None:
-                self.device = torch.device("cuda", torch.cuda.current_device())
+            self.device = with_index(self.device)
             properties = torch.cuda.get_device_properties(self.device)
             self._gpu = gpu or GpuInfo.of(10 * properties.major + properties.minor, properties.multi_processor_count)
             self._queue = CudaQueue(self.device)
@@ -137,37 +131,6 @@ class TritonMemory(TorchMemory):
             yield
         finally:
             self._local.gpu = before
-
-    def entered(self) -> contextlib.AbstractContextManager[Any]:
-        """A context inside which PyTorch's calls go to our device and stream."""
-        return self._queue.entered() if self._queue else contextlib.nullcontext()
-
-    def zeros(self, shape: tuple[int, ...], dtype: type) -> Tensor:
-        """See `Memory.zeros`."""
-        with self.entered():
-            return super().zeros(shape, dtype)
-
-    def constant(self, values: np.ndarray) -> Tensor:
-        """See `Memory.constant`."""
-        with self.entered():
-            return super().constant(values)
-
-    def write(self, array: Tensor, values: np.ndarray) -> None:
-        """See `Memory.write`."""
-        if self._queue:
-            self._queue.upload(array.view(-1).view(torch.int32), values.ravel().view(np.int32))
-        else:
-            super().write(array, values)
-
-    def read(self, array: Tensor) -> np.ndarray:
-        """See `Memory.read`."""
-        # Gathering a view on the GPU would allocate there, so all from its first element to its last is copied.
-        extent = 0
-        if array.numel():
-            extent = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, array.stride(), strict=True))
-        with self.entered():
-            flat = array.as_strided((extent,), (1,)).to("cpu", copy=True)
-        return flat.as_strided(array.shape, array.stride()).contiguous().numpy()
 
     def take(self, buffer: Tensor, slots: Tensor | None, first: Tensor, paths: int, count: int) -> Tensor:
         """See `Memory.take`."""
@@ -213,25 +176,27 @@ class TritonMemory(TorchMemory):
                 run()
             finally:
                 del self._local.recording
-            return _TritonReplay(self._captured(recording.steps), self._queue, kept_alive=(scratch, arrivals))
+            if self._queue is None:
+                return partial(_interpret, recording.steps)
+            return QueuedReplay(self._captured(self._queue, recording.steps), self._queue, (scratch, arrivals))
 
         return record
 
-    def _captured(self, steps: list[Step]) -> Sequence[Replay]:
-        """The steps, with each unbroken run of launches turned into one CUDA graph. The interpreter has no graphs."""
-        if not self._queue:
-            return steps
+    @staticmethod
+    def _captured(queue: CudaQueue, steps: list[Step]) -> Sequence[Replay]:
+        """The steps, with each unbroken run of launches turned into one CUDA graph."""
         captured: list[Replay] = []
-        with memory_errors(), self.entered():
+        with memory_errors(), queue.entered():
             # A capture must not compile or load a kernel, so every kernel that may be needed runs once before it.
-            for step in steps:
-                if isinstance(step, BlasProduct):
-                    step.fused()
-                    step.epilogue()
-                step()
+            with _compile_lock:
+                for step in steps:
+                    if isinstance(step, BlasProduct):
+                        step.fused()
+                        step.epilogue()
+                    step()
             for is_launch, group in groupby(steps, lambda step: isinstance(step, Launch)):
                 if is_launch:
-                    captured.append(self._queue.capture(list(group)))
+                    captured.append(queue.capture(list(group)))
                 else:
                     captured.extend(group)
         return captured

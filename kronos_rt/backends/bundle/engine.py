@@ -8,7 +8,7 @@ from kronos_rt.backends.bundle.stages import BundleStages
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.pool import PoolPolicy
-from kronos_rt.engine.rollout import Progress
+from kronos_rt.engine.session import Progress
 
 
 class BundleEngine(Engine):

@@ -10,11 +10,15 @@ import threading
 from collections import Counter, deque
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from kronos_kernels.triton import GpuInfo, TritonKernels, cuda
+from kronos_kernels.reference import ReferenceKernels, cuda
+from kronos_kernels.triton import GpuInfo, TritonKernels
 from kronos_kernels.triton.launch import Launch
 
 _SIGNATURES = {
@@ -44,12 +48,34 @@ class Stream:
                 self.waiting.popleft()()
 
 
+class Operators(TorchDispatchMode):
+    """Captures PyTorch's operators as CUDA would: none runs now, and each is replayed on the same memory."""
+
+    def __init__(self, work):
+        super().__init__()
+        self.work = work
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        is_mask = "index" in str(func) and any(getattr(one, "dtype", None) == torch.bool for one in tree_leaves(args))
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        assert not is_mask and (not waits or func is torch.ops.aten.index.Tensor), f"{func} waits for the device"
+        assert func is not torch.ops.aten.lift_fresh.default, "a tensor would be copied from the host"
+        if func._schema.is_mutable:
+            self.work.append(lambda: func(*args, **kwargs))
+            return args[0]
+        results = func(*args, **kwargs)
+        if not func.is_view:
+            self.work.append(lambda: list(map(Tensor.copy_, tree_leaves(results), tree_leaves(func(*args, **kwargs)))))
+        return results
+
+
 class FakeCuda:
     """A stand-in for one GPU. run(launch) is called when a launch's turn comes, and `counts` tallies what happened."""
 
     def __init__(self, run):
         self.counts, self.default, self._local, self._run = Counter(), Stream(), threading.local(), run
-        self.loaded, self.graphs_alive = set(), 0
+        self.loaded, self.pools, self.graphs_alive = set(), set(), 0
 
     @property
     def current(self):
@@ -85,9 +111,16 @@ class FakeCuda:
                 assert fake.current is not fake.default and not fake.current.graph and not fake.current.waiting
                 fake.counts["capture"] += 1
                 self.work, fake.current.graph = [], self
+                self.shared_pool = options["pool"] or object()
+                fake.pools.add(self.shared_pool)
+                self.operators = Operators(self.work).__enter__()
+
+            def pool(self):
+                return self.shared_pool
 
             def capture_end(self):
                 assert fake.current.graph is self
+                self.operators.__exit__(None, None, None)
                 fake.current.graph = None
 
             def replay(self):
@@ -124,6 +157,13 @@ class FakeCuda:
 
     def kernels(self, gpu=None):
         """TritonKernels as on a GPU, with its arrays on the CPU."""
+        return self._on_gpu(TritonKernels("cpu", gpu=gpu or GpuInfo(0, 1)), pooled=False)
+
+    def torch_kernels(self):
+        """The same for backend "torch". Its graphs really compute."""
+        return self._on_gpu(ReferenceKernels("cpu"), pooled=True)
+
+    def _on_gpu(self, kernels, pooled):
         fake = self
 
         class Calls(TorchFunctionMode):
@@ -131,12 +171,16 @@ class FakeCuda:
                 kwargs = dict(kwargs or {})
                 kwargs.pop("pin_memory", None)
                 if func is Tensor.copy_:
-                    assert kwargs == {"non_blocking": True}
-                    return fake._add("upload", lambda: args[0].numpy().__setitem__(..., args[1].numpy()))
+                    is_upload = args[1].untyped_storage().data_ptr() == kernels._queue._staging.data_ptr()
+                    assert kwargs == ({"non_blocking": True} if is_upload else {})
+                    target, source = args[0].numpy(), args[1].numpy()
+                    return fake._add("upload" if is_upload else "copy", lambda: np.copyto(target, source))
                 if func is torch.mm:
                     return fake._add("blas", lambda: func(*args, **kwargs))
                 if func is Tensor.to:
                     fake.counts["read"] += 1
+                # PyTorch's operators run at once here, so all that is before them in the stream must have run.
+                if func is Tensor.to or (pooled and not fake.current.graph):
                     with torch._C.DisableTorchFunction():
                         fake.current.drain()
                 if func in (torch.zeros, torch.tensor):
@@ -157,6 +201,5 @@ class FakeCuda:
                 finally:
                     self.depth.inside = not outermost
 
-        kernels = TritonKernels("cpu", gpu=gpu or GpuInfo(0, 1))
-        kernels._queue, kernels.budget = Queue(torch.device("cuda", 0)), kernels.budget._replace(buckets=True)
+        kernels._queue, kernels.budget = Queue(torch.device("cuda", 0), pooled), kernels.budget._replace(buckets=True)
         return kernels

@@ -2,7 +2,10 @@
 
 import gc
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -15,13 +18,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 pytest.importorskip("triton")
 
 import kronos_rt
-from kronos_kernels.triton import GpuInfo, TritonKernels, cuda
+from kronos_kernels.reference import ReferenceKernels, cuda
+from kronos_kernels.triton import GpuInfo, TritonKernels
 from kronos_kernels.triton.launch import Launch
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
 from kronos_rt.engine.graph_cache import MAX_GRAPHS, GraphCache
 from kronos_rt.engine.job import Sampling
 from kronos_rt.engine.session import Capacity, Session
+from kronos_rt.errors import BackendError
 from kronos_rt.model.checkpoint import random_checkpoint
 from tests.engine.windows import uniforms, window
 from tests.kernels.cases import CASES, recorded
@@ -38,11 +43,12 @@ def fake():
 
 
 def step(session, paths):
-    one = np.ones(1, np.int32)
-    session.step(one - 1, one, 1, np.zeros((1, 1, 5), np.int32), np.zeros((1, paths, 2), np.float32), np.ones(3, "f"))
+    queue = session.queue()
+    queue.step([0], [1], 1, np.zeros((1, 1, 5), np.int32), np.zeros((1, paths, 2), np.float32), np.ones(3, "f"))
+    session.run(queue)
 
 
-def test_a_step_of_kronos_small_is_51_launches_on_the_same_memory():
+def test_a_step_of_kronos_small_is_the_same_launches_on_the_same_memory():
     class Calls(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             calls.append(str(func))
@@ -59,7 +65,7 @@ def test_a_step_of_kronos_small_is_51_launches_on_the_same_memory():
             step(session, paths)
             with Calls():
                 step(session, paths)
-        assert len(launches) == 2 * 51 and launches[:51] == launches[51:]
+        assert launches and launches[: len(launches) // 2] == launches[len(launches) // 2 :]
         assert [call for call in calls if "lift_fresh" not in call] == ["aten.copy_.default"], "all but the upload"
 
 
@@ -77,14 +83,40 @@ def test_a_pass_reuses_its_temporary_memory(tiny):
     assert len(set(outputs)) < len(outputs) / 2
 
 
-def test_nothing_waits_between_upload_and_result(tiny, fake):
+@pytest.mark.parametrize("lengths", [[20], [32], [30, 3, 17, 24, 9]], ids=str)
+def test_a_forecast_is_one_upload_and_one_read_even_if_it_slides(tiny, fake, lengths):
     engine = Engine(Forward(tiny, fake.kernels()), "triton")
-    engine.warmup(series=1, lookback=20, horizon=8, paths=3)
+    engine.warmup(series=len(lengths), lookback=max(lengths), horizon=8, paths=3)
     fake.counts.clear()
-    waits = []
-    engine.forecast([window(20, 8)], uniforms(1, 3, 8), Sampling(), lambda _: waits.append(fake.counts["read"]))
-    assert waits == [0] * 8
-    assert +fake.counts == {"upload": 3 + 8 + 1, "replay": 3 + 8 + 1, "read": 3}
+    seen = set()
+
+    def note(tokens):
+        seen.add((fake.counts["upload"], fake.counts["read"]))
+
+    engine.forecast([window(length, 8) for length in lengths], uniforms(len(lengths), 3, 8), Sampling(), note)
+    passes = fake.counts["replay"]
+    assert seen == {(1, 0)} and passes >= 3 + 8 + 1
+    assert +fake.counts == {"upload": 1, "copy": passes, "replay": passes, "read": 1}
+
+
+def test_a_short_forecast_that_recurs_becomes_one_graph(tiny, fake):
+    engine = Engine(Forward(tiny, fake.kernels()), "triton")
+    for _ in range(5):
+        fake.counts.clear()
+        engine.forecast([window(20, 4)], uniforms(1, 3, 4), Sampling())
+    assert +fake.counts == {"upload": 1, "replay": 1, "read": 1}
+
+
+@pytest.mark.parametrize(("lookback", "horizon"), [(64, 1), (400, 3)])
+def test_a_streams_update_is_one_graph_one_upload_and_one_read(tiny, fake, lookback, horizon):
+    bars, model = synthetic_bars(lookback + 80), replace(tiny, context=512)
+    runtime = kronos_rt.Runtime(Engine(Forward(model, fake.kernels()), "triton"))
+    live = runtime.stream(bars[:-40], horizon=horizon, samples=3, lookback=lookback)
+    for bar in bars[-40:][["timestamp", *COLUMNS]].itertuples(index=False):
+        for call in (partial(live.update, *bar), live.forecast):
+            fake.counts.clear()
+            call()
+            assert +fake.counts == {"upload": 1, "replay": 1, "read": 1}
 
 
 @pytest.mark.parametrize("budget", [1 << 30, 400_000])
@@ -116,14 +148,15 @@ def test_a_stream_captures_nothing_once_it_is_open(tiny, fake):
         live.update(*bar)
     live.update_many(bars[50:])
     live.refresh()
-    assert fake.counts["replay"] > 150 and not EXPENSIVE & set(+fake.counts)
+    assert fake.counts["replay"] > 30 and not EXPENSIVE & set(+fake.counts)
 
 
 def test_graphs_are_bounded_and_freed_at_once(fake):
     kernels = fake.kernels()
-    graphs, buffer = GraphCache(kernels), kernels.zeros((1, 1, 1, 1), np.int32)
+    buffer = kernels.zeros((1, 1, 1, 1), np.int32)
+    graphs = GraphCache(kernels, lambda key, first: lambda: kernels.take(buffer, None, first, 1, 1), 0)
     for key in range(MAX_GRAPHS + 20):
-        graphs.run(key, lambda first: kernels.take(buffer, None, first, 1, 1), np.zeros(1, np.int32))
+        graphs.run([key], [bytes(4)])
     assert fake.graphs_alive == MAX_GRAPHS
     del graphs
     assert fake.graphs_alive == 0
@@ -189,3 +222,63 @@ def test_threads_capture_and_replay_side_by_side(tiny, fake):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(forecast, range(1, 5))) == [((1, paths, 2, 6), fake.default) for paths in range(1, 5)]
+
+
+def test_the_garbage_collector_is_paused_for_a_capture_alone(fake):
+    """It could unload a Triton kernel."""
+    queue, seen = fake.kernels()._queue, []
+    queue.capture([lambda: seen.append(gc.isenabled())])
+    assert seen == [False] and gc.isenabled()
+
+
+def test_two_threads_never_compile_at_once(tiny):
+    inside, most, together = [], [], threading.Barrier(3)
+
+    def load(_):
+        together.wait()
+        step(Session(Forward(tiny, fake.kernels()), Capacity(1, 1, 8, 2)), 1)
+
+    def compiling(launch):
+        if not fake.current.graph:
+            inside.append(launch)
+            time.sleep(1e-3)
+            most.append(len(inside))
+            inside.pop()
+
+    with FakeCuda(None).installed() as fake, mock.patch.object(Launch, "__call__", compiling):  # noqa: SIM117
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(load, range(3)))
+    assert max(most) == 1
+
+
+def test_a_failed_capture_is_our_error_with_the_first_cause(tiny, fake):
+    def fail_in_a_capture(launch):
+        if fake.current.graph:
+            raise RuntimeError("operation not permitted\nadvice")
+
+    def fail_to_end(graph):
+        end(graph)
+        raise RuntimeError("failed due to a previous error")
+
+    engine, end = Engine(Forward(tiny, fake.kernels()), "triton"), torch.cuda.CUDAGraph.capture_end
+    job = [window(9, 2)], uniforms(1, 1, 2), Sampling()
+    with (
+        mock.patch.object(Launch, "__call__", fail_in_a_capture),
+        mock.patch.object(torch.cuda.CUDAGraph, "capture_end", fail_to_end),
+        pytest.raises(BackendError, match=r"captured \(RuntimeError: operation not permitted\)$"),
+    ):
+        engine.forecast(*job)
+    assert gc.isenabled() and engine.forecast(*job).bars.shape == (1, 1, 2, 6)
+
+
+def test_backend_torch_gives_the_same_paths_from_its_graphs(tiny, fake):
+    """The stand-in refuses any operator that CUDA can't capture, and replays the rest with no Python of ours."""
+    graphed, eager = (Engine(Forward(tiny, kernels), "torch") for kernels in (fake.torch_kernels(), ReferenceKernels()))
+    for seed, sampling in enumerate([Sampling(), Sampling(0), Sampling(0.7, top_p=0.8), Sampling(1, 5), Sampling()]):
+        job = [window(31, 3, seed), window(12 + seed, 3, seed)], uniforms(2, 3, 3, seed), sampling
+        fake.counts.clear()
+        ours, theirs = graphed.forecast(*job), eager.forecast(*job)
+        np.testing.assert_array_equal(ours.tokens, theirs.tokens)
+        np.testing.assert_allclose(ours.bars, theirs.bars, atol=1e-4)
+    assert (fake.counts["capture"], fake.counts["upload"], fake.counts["read"]) == (0, 1, 1)
+    assert len(fake.pools) == 1

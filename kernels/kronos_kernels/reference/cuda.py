@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ STAGING_WORDS = 1 << 20  # in each of two pinned buffers
 
 _capture_lock = threading.Lock()  # PyTorch allows one capture at a time.
 _retired: list[torch.cuda.CUDAGraph] = []  # These graphs are destroyed when the current capture ends.
+_pooled_queues: dict[torch.device, "CudaQueue"] = {}
 
 
 @functools.cache
@@ -46,14 +49,31 @@ def _retire(graph: torch.cuda.CUDAGraph) -> None:
         _retired.append(graph)
 
 
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Pause the collector. It may destroy a Triton kernel of the host program, and unloading one breaks a capture."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class CudaQueue:
     """The CUDA stream on `device` that orders all of an engine's work.
 
     It is the same whichever thread asks for the work, and whatever that thread's current stream is.
+
+    Args:
+        device: a CUDA device with its index.
+        pooled: whether its graphs allocate memory. They then share one pool, which lasts as long as the queue.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._index = device.index
+    def __init__(self, device: torch.device, pooled: bool = False) -> None:
+        self._index, self._pooled = device.index, pooled
+        self._pool_owner: torch.cuda.CUDAGraph | None = None  # A pool lasts only while one of its graphs does.
         self._stream = torch.cuda.Stream(device.index)
         # Uploads fill one pinned buffer while the GPU may still be reading the other.
         with self.entered(), torch.inference_mode(False):
@@ -92,12 +112,46 @@ class CudaQueue:
         graph = torch.cuda.CUDAGraph()
         replay = functools.partial(graph.replay)  # A separate object, whose finalizer can still save the graph.
         weakref.finalize(replay, _retire, graph)
-        with _capture_lock, _on_stream(self._index, _capture_stream(self._index)), torch.inference_mode(False):
-            graph.capture_begin(capture_error_mode="thread_local")
+        stream = _capture_stream(self._index)
+        with _capture_lock, _no_garbage_collection(), _on_stream(self._index, stream), torch.inference_mode(False):
+            pool = self._pool_owner.pool() if self._pool_owner else None
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 for launch in launches:
                     launch()
-            finally:
-                graph.capture_end()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # Ending a broken capture fails too, and would hide the cause.
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+            if self._pooled:
+                self._pool_owner = graph
             _retired.clear()
         return replay
+
+
+@dataclass
+class QueuedReplay:
+    """A recorded pass: graphs and plain calls that go to a queue in order."""
+
+    steps: Sequence[Replay]
+    queue: CudaQueue
+    kept_alive: object = None  # The temporary memory, of which a graph holds only addresses.
+
+    def __call__(self) -> None:
+        """Launch the steps, without waiting for them."""
+        with self.queue.entered():
+            for step in self.steps:
+                step()
+
+
+def pooled_queue(device: torch.device) -> CudaQueue:
+    """Return the one queue on `device` for graphs of PyTorch's own operators, whichever engine they belong to.
+
+    Such graphs share a cuBLAS workspace, which PyTorch allocates in the first capture and may free at any time. That
+    is safe only if they run one after another, and the pool that the workspace came from is never released.
+    """
+    with _capture_lock:
+        if device not in _pooled_queues:
+            _pooled_queues[device] = CudaQueue(device, pooled=True)
+        return _pooled_queues[device]

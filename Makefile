@@ -8,7 +8,7 @@ ifeq ($(shell uname -sm),Linux x86_64)
 RTX := ,tensorrt-rtx
 endif
 
-.PHONY: demo test lint exhaustive wheel-check bench gpu-check
+.PHONY: demo test lint exhaustive wheel-check lowest-check platform-check bench gpu-check
 
 demo: .venv/installed
 	@$(BIN)/kronos-rt demo --format table
@@ -19,14 +19,23 @@ test: .venv/dev-installed
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/pytest -q tests/test_structure.py
 	$(BIN)/mypy
 
 # What is too slow for `make test`: every GPU kernel for every card, and the large shapes' exports.
 exhaustive: .venv/dev-installed .venv/triton-3.6
 	PATH="$(CURDIR)/$(BIN):$$PATH" KRONOS_RT_OLD_TRITON=$(CURDIR)/.venv/triton-3.6 $(BIN)/pytest -m exhaustive
 
+# These three install the built wheel in a temporary folder. docs/installing.md says what each one runs.
 wheel-check: .venv/dev-installed
-	.ci/check-install $(CURDIR)/$(BIN)/python
+	.ci/check-install "$(abspath $(BIN))/python"
+
+lowest-check: .venv/dev-installed
+	.ci/check-lowest "$(abspath $(BIN))/python"
+
+platform-check: .venv/dev-installed
+	.ci/check-platforms "$(abspath $(BIN))/python"
 
 bench: .venv/dev-installed
 	$(BIN)/pytest bench
@@ -37,6 +46,7 @@ gpu-check:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# The demo needs only the base install. The development install below adds to the same .venv.
 .venv/installed: pyproject.toml setup.py | $(BIN)/python
 	@echo "Installing kronos-rt in .venv, which takes about a minute"
 	$(PIP) -e .

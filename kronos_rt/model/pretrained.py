@@ -84,7 +84,10 @@ class Pretrained(nn.Module):
         # The random initial weights are overwritten, so drawing them should not advance the caller's generator.
         with torch.random.fork_rng(devices=[]):
             module = cls(**asdict(config))
-        module.load_state_dict({name: torch.tensor(tensor) for name, tensor in tensors.items()})
+        # The module copies from views of the arrays, so that memory never holds the weights three times. Torch takes
+        # no view of a read-only array, so such an array is copied first.
+        views = {name: torch.from_numpy(np.require(array, None, ["C", "W"])) for name, array in tensors.items()}
+        module.load_state_dict(views)
         return module.eval()
 
     def to_arrays(self) -> dict[str, np.ndarray]:
@@ -98,7 +101,7 @@ class Pretrained(nn.Module):
         """Write `config.json` and `model.safetensors`, which the reference reads too, into `save_directory`.
 
         Raises:
-            ModelError: if the folder holds another kind of model, or a weight is not finite.
+            ModelError: if the folder holds another kind of model, a weight is not finite, or a write fails.
         """
         folder = user_path(save_directory)
         if (folder / storage.CONFIG).exists():

@@ -61,7 +61,7 @@ def train(
     Raises:
         OptionError: if an option is unknown or does not fit the model, or `output` holds anything else.
         DataError: if there are too few bars.
-        ModelError: if the starting model or the run's files can't be read, or training diverges.
+        ModelError: if the starting model or the run's files can't be read or written, or training diverges.
         BackendError: if the device is missing or out of memory.
     """
     for field in fields(Recipe):

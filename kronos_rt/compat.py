@@ -77,10 +77,13 @@ def _sample_paths(
         _log.warning("%s", note)
     # The seed comes from torch's generator, so that `torch.manual_seed` repeats a forecast.
     seed = int(torch.randint(2**62, (), device="cpu"))
-    uniforms = np.stack([draw_uniforms(seed, series, 0, paths, horizon) for series in range(len(windows))])
-    with tqdm(total=len(windows) * paths * horizon, unit="bar", disable=not arguments.verbose) as bar:
+    computed = 1 if sampling.is_greedy else paths  # Greedy paths are all the same.
+    uniforms = np.stack(
+        [draw_uniforms(seed, series, 0, computed, horizon, independent=True) for series in range(len(windows))]
+    )
+    with tqdm(total=len(windows) * computed * horizon, unit="bar", disable=not arguments.verbose) as bar:
         rollout = engine.forecast(windows, uniforms, sampling, bar.update)
-    return rollout.history, rollout.bars
+    return rollout.history, np.repeat(rollout.bars, paths // computed, axis=1)
 
 
 def _log_cut(lengths: Sequence[int], context: int) -> None:

@@ -132,7 +132,17 @@ def test_the_paths_can_be_had_and_their_mean_is_the_forecast(predictor):
         assert paths.index.names == ["path", "timestamp"] and paths["close"].unstack("path").shape == (3, 4)
         assert not paths.loc[0].equals(paths.loc[1])
         assert_same(paths.groupby("timestamp").mean(), mean)
-    assert predictor.predict(*inputs(20, 3), verbose=False, return_paths=True).shape == (3, 6)
+    greedy = predictor.predict(*inputs(20, 3), sample_count=2, return_paths=True, **GREEDY)
+    assert greedy.shape == (6, 6) and greedy.loc[0].equals(greedy.loc[1])
+
+
+def test_the_paths_are_independent_as_in_the_reference(predictor, monkeypatch):
+    """Stratified paths would put exactly half of each step's random numbers below 1/2."""
+    drawn, draw = [], compat.draw_uniforms
+    monkeypatch.setattr(compat, "draw_uniforms", lambda *args, **kw: drawn.append(draw(*args, **kw)) or drawn[-1])
+    torch.manual_seed(0)
+    predictor.predict(*inputs(20, 6), sample_count=16, verbose=False)
+    assert ((drawn[0] < 0.5).sum(0) != 8).any()
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ endif
 demo: .venv/installed
 	@$(BIN)/kronos-rt demo --format table
 
+# Two processes share two cores, so PyTorch and NumPy get one thread in each.
 test: .venv/dev-installed
-	$(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

@@ -15,6 +15,13 @@ _MONTHS = "january february march april may june july august september october n
 # Weekdays, in English, Chinese and Japanese, and the endings of 1st and 2nd say nothing that the rest doesn't.
 _REDUNDANT = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|(星期|周)\w|\(\w\)")
 _EPOCH = date(1970, 1, 1).toordinal()
+_LONGEST_TIMESTAMP = 100  # Longer text is not searched, because the patterns take quadratic time on it.
+_DATE_SHAPE = re.compile(r"\s*\d{1,4}([-/.])\d\d?\1\d{1,4}(\s|$)")
+# Each calendar that counts years from another start: the pattern of a year, and what to add to it.
+_ERAS = {
+    "Republic of China": (re.compile(r"^(?:民國\s*)?(\d{2,3})(?=[-/.年]\d\d?[-/.月]\d\d?日?$)"), 1911),
+    "Buddhist": (re.compile(r"\b(2[4-6]\d\d)\b"), -543),
+}
 
 # This splits a timestamp into its date and the rest. Both `re` and Arrow's RE2 can read it.
 DATE_AND_CLOCK = (
@@ -69,6 +76,26 @@ def read_date(text: str) -> dict[str, int]:
         (day,) = readings.values()
         return dict.fromkeys(ORDERS, day)
     return readings
+
+
+def from_era(texts: list[str]) -> tuple[str, list[str]] | None:
+    """Return the name of the era in which all the dates `texts` count their years, and the dates with common years.
+
+    The result is None unless the dates have such years, and then are valid and not in the future.
+    """
+    for era, (pattern, offset) in _ERAS.items():
+        years = [year for year in map(pattern.search, texts) if year]
+        if len(years) < len(texts) or all(len(year[1]) == 2 for year in years):
+            continue
+        common = [f"{year.string[: year.start()]}{int(year[1]) + offset}{year.string[year.end() :]}" for year in years]
+        if all(map(read_date, common)) and max(int(year[1]) for year in years) + offset <= date.today().year + 1:
+            return era, common
+    return None
+
+
+def has_date_shape(cell: str) -> bool:
+    """Return whether `cell` starts with three numbers joined like a date, which need not be a valid one."""
+    return bool(_DATE_SHAPE.match(cell))
 
 
 def _is_full_year(part: str) -> bool:
@@ -132,6 +159,8 @@ def read_clock(text: str) -> tuple[int, int | str | None] | None:
 def is_timestamp(cell: str) -> bool:
     """Return whether `cell` could be a bar's date or timestamp, as opposed to a title, a counter or a price."""
     cell = cell.strip()
+    if len(cell) > _LONGEST_TIMESTAMP:
+        return False
     if re.fullmatch(r"\d{8,19}(\.\d*)?", cell):  # This is an epoch, or digits such as 20240102.
         return True
     if re.fullmatch(r"[\d,]+[.,]\d+", cell):  # A price such as 2024.10 would otherwise pass for a month.

@@ -27,13 +27,16 @@ from kronos_rt.io.readers.times import TimeReader
 
 _VOLUME_ROLES = ("volume", "amount")
 _MOST_VOLUME_CANDIDATES = 9
+_CHECKED_ROWS = 200
+_FEWEST_CHECKED_ROWS = 10
 
 
 def guess_columns(sheet: Sheet, options: ReadOptions) -> BarColumns:
     """Decide which column of `sheet` has each role, within what `options` say, and parse the numbers.
 
     Raises:
-        DataError: if a column is missing or ambiguous, a number can't be read, or there are no rows.
+        DataError: if a column is missing, ambiguous or contradicted by its values, a number can't be read, or there
+            are no rows.
         OptionError: if `options.columns` has an unknown role.
     """
     sheet = replace(sheet, column=cache(sheet.column))
@@ -45,8 +48,15 @@ def guess_columns(sheet: Sheet, options: ReadOptions) -> BarColumns:
         raise DataError(f"there is no {' or '.join(absent)} column among {among}: name it in `columns`")
     if not len(sheet.column(0 if absent else found["close"])):
         raise DataError("there are no bars")
+    notes: list[str] = []
     if "timestamp" not in found:
-        found["timestamp"] = roles.find_time(sheet, match)
+        found["timestamp"] = roles.find_time(sheet, match, notes.append)
+    elif match.other_times:
+        named = found["timestamp"]
+        found["timestamp"] = roles.regular_time(sheet, named, match.other_times, options)
+        if found["timestamp"] != named:
+            chosen = sheet.names[found["timestamp"]]
+            notes.append(f"took {chosen!r} as the timestamp, since {sheet.names[named]!r} is on no regular grid")
 
     unnamed_numbers: list[int] = []
     if not sheet.has_header:
@@ -70,6 +80,8 @@ def guess_columns(sheet: Sheet, options: ReadOptions) -> BarColumns:
 
     positions = {role: found[role] for role in NUMERIC_ROLES if role in found}
     values = for_columns(numbers, positions, rows_to_convert(sheet.column(found["close"])))
+    names = {role: sheet.names[i] for role, i in found.items()}
+    _check_values(values, names, match)
     if "adj_factor" in values:
         values.setdefault("adj_close", values["close"] * values.pop("adj_factor"))
     return BarColumns(
@@ -77,8 +89,51 @@ def guess_columns(sheet: Sheet, options: ReadOptions) -> BarColumns:
         timestamp=sheet.column(found["timestamp"]),
         time=sheet.column(found["time"]) if "time" in found else None,
         symbol=sheet.column(found["symbol"]) if "symbol" in found else None,
-        names={role: sheet.names[i] for role, i in found.items()},
+        names=names,
+        notes=notes + _describe_guesses(sheet, match, found) + _describe_missing_volume(sheet, match, found),
     )
+
+
+def _check_values(values: dict[str, np.ndarray], names: dict[str, str], match: Match) -> None:
+    """Refuse a column whose last values contradict the role that it was given by its name."""
+    last = {role: column[-_CHECKED_ROWS:] for role, column in values.items()}
+    if "volume" in last and "volume" not in match.given and roles.is_signed(last["volume"]):
+        raise DataError(
+            f"{names['volume']!r} is often negative, so it is no volume: name another column, or none, in `columns`"
+        )
+    lows, highs = last["low"], last["high"]
+    for role in ("open", "close"):
+        outside = (lows <= highs) & ((last[role] < lows) | (last[role] > highs))
+        if role not in match.given and len(outside) >= _FEWEST_CHECKED_ROWS and outside.mean() > 0.8:
+            raise DataError(
+                f"{names[role]!r} is outside {names['low']!r} to {names['high']!r} in most rows, so it is not their "
+                f"{role}: name the right column in `columns`"
+            )
+
+
+def _describe_guesses(sheet: Sheet, match: Match, found: dict[str, int]) -> list[str]:
+    """Return a note on the columns in `found` that their names alone did not decide."""
+    guessed = {role: i for role, i in sorted(found.items(), key=lambda item: item[1]) if role not in match.given}
+    if not sheet.has_header:
+        listed = ", ".join(f"{role}={i}" for role, i in guessed.items())
+        return [f"there is no header, so took the columns as {listed} (`columns` sets others)"] if guessed else []
+    choices = [
+        f"{sheet.names[i]!r} as the {role}"
+        for role, i in guessed.items()
+        if (role in _VOLUME_ROLES and (i != match.first(role) or i in match.uncertain))
+        or (role == "close" and match.one_of_several_quotes)
+    ]
+    return [f"took {' and '.join(choices)} (`columns` sets others)"] if choices else []
+
+
+def _describe_missing_volume(sheet: Sheet, match: Match, found: dict[str, int]) -> list[str]:
+    """Return a note that names the unused columns, if there is no volume and the user did not switch it off."""
+    if "volume" in found or "volume" in match.given:
+        return []
+    unused = [name for i, name in enumerate(sheet.names) if name and i not in found.values()]
+    if not unused:
+        return ["found no volume"]
+    return [f"found no volume: if it is one of the unused columns {format_names(unused)}, name it in `columns`"]
 
 
 def _not_given(guesses: dict[str, int], match: Match) -> dict[str, int]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from kronos_rt.io.readers.dates import is_timestamp
+from kronos_rt.io.readers.dates import has_date_shape, is_timestamp
 from kronos_rt.io.readers.names import count_known
 from kronos_rt.io.readers.numbers import is_number
 from kronos_rt.io.readers.sheet import ReadOptions
@@ -37,7 +37,7 @@ def count_filled(row: Row) -> int:
 
 def is_bar(row: Row) -> bool:
     """Return whether `row` has a timestamp and at least four numbers."""
-    return sum(map(is_number, row[:32])) >= 4 and any(map(is_timestamp, row[:32]))
+    return sum(map(is_number, row[:32])) >= 4 and any(is_timestamp(cell) or has_date_shape(cell) for cell in row[:32])
 
 
 def is_comment(row: Row) -> bool:

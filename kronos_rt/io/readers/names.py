@@ -14,7 +14,7 @@ from kronos_rt.errors import DataError, OptionError
 _NAMES = {
     "symbol": "symbol ticker tscode code stockcode 股票代码 证券代码 代码 代碼 合约代码 symbolcode "
     "tradingsymbol tckrsymb windcode sinfowindcode sym secid instrument instrumentid orderbookid uniqueid itemid "
-    "pair asset stock security ric isin name 股票名称 名称",
+    "pair asset stock security ric isin ativo name 股票名称 名称",
     "timestamp": "opentime timeopen timestamp timestamps datetime starttime timeperiodstart tradetime unix unixtime "
     "unixtimestamp epoch ts tsevent windowstart localtime gmttime utctime timestamputc datetimeutc candledatetimeutc "
     "日期时间 交易时间 date tradedate tradingdate tradingday tradedt traddt dtyyyymmdd day 日期 交易日期 交易日 "
@@ -31,7 +31,8 @@ _NAMES = {
     "último dernier tradeprice price ltp settle",
     "volume": "volume vol basevolume volumebase baseassetvolume volumefrom volumetraded tradedvolume tradevolume "
     "totalvolume realvolume pxvolume sharestraded totaltradedquantity tottrdqty noofshares candleacctradevolume 成交量 "
-    "ttltradgvol 成交股数 成交股數 出来高 거래량 volumen wolumen quantity qty v tickvolume tickvol",
+    "ttltradgvol 成交股数 成交股數 出来高 거래량 volumen wolumen quantity quantidade cantidad quantité "
+    "qty v tickvolume tickvol",
     "amount": "amount amt quotevolume quoteassetvolume quotevol volumequote volccyquote volumeto tradedvalue tottrdval "
     "dollarvolume candleacctradeprice money 成交额 成交金额 成交額 成交金額 売買代金 "
     "거래대금 ttltrfval sdqamount turnovervalue totalturnover turnover value",
@@ -41,7 +42,16 @@ _NAMES = {
     "pre_close": "preclose prevclose previousclose precloseprice prevcloseprice 昨收 昨收价 前收盘 前收盘价 前收 "
     "prvsclsgpric sdqpreclose",
 }
-_RANKS = {role: {name: rank for rank, name in enumerate(names.split())} for role, names in _NAMES.items()}
+
+
+def _without_accents(text: str) -> str:
+    """Return `text` without accents on Latin letters, which many exports leave out."""
+    return unicodedata.normalize("NFC", re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", text)))
+
+
+_RANKS = {
+    role: {name: rank for rank, name in enumerate(_without_accents(names).split())} for role, names in _NAMES.items()
+}
 ROLES = tuple(_NAMES)
 NUMERIC_ROLES = tuple(role for role in ROLES if role not in ("symbol", "timestamp", "time"))
 _UNCERTAIN_AMOUNTS = {"turnover", "value"}  # These mean the amount in some files, and a rate or the like in others.
@@ -61,12 +71,16 @@ class Match(NamedTuple):
         duplicates: for each role, the other columns whose name fits exactly as well as the best.
         uncertain: the candidates for the amount that count only if their values behave like one.
         given: the roles that the user set in `columns`.
+        other_times: the columns, besides the best, whose name suggests a timestamp.
+        one_of_several_quotes: whether the prices are one of several sets, such as the bids beside the asks.
     """
 
     candidates: dict[str, list[int]]
     duplicates: dict[str, list[int]]
     uncertain: frozenset[int]
     given: frozenset[str]
+    other_times: list[int]
+    one_of_several_quotes: bool
 
     def first(self, role: str) -> int | None:
         """Return the best column for `role`, or None if there is none."""
@@ -117,7 +131,7 @@ def _words(name: str) -> list[str]:
     """Split a name into lower-case words, at punctuation and at the capitals of camelCase."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", unicodedata.normalize("NFKC", name))
     unnumbered = re.sub(r"^\s*\d+[a-z]?\.\s", "", spaced)  # Alpha Vantage writes "1. open".
-    return re.findall(r"[^\W_]+|%", unnumbered.lower())
+    return re.findall(r"[^\W_]+|%", _without_accents(unnumbered.lower()))
 
 
 @lru_cache(maxsize=4096)
@@ -168,8 +182,9 @@ def _match(names: tuple[str, ...], given: tuple[tuple[str, int | None], ...]) ->
         ranked = sorted((rank, i) for i, name in free.items() if (rank := _rank(role, name)) is not None)
         candidates[role] = [i for _, i in ranked]
         duplicates[role] = [i for rank, i in ranked[1:] if rank == ranked[0][0]]
-    if not all(candidates[role] for role in ("open", "high", "low")):
-        candidates |= _prices_with_affix(free)
+    quotes = {} if all(candidates[role] for role in ("open", "high", "low")) else _prices_with_affix(free)
+    # Of several sets of prices, the mid prices are taken, or else the bids, or else none.
+    candidates |= next(iter(quotes.values())) if len(quotes) == 1 else quotes.get("mid", quotes.get("bid", {}))
 
     # Of "Volume BTC" and "Volume USDT", only the values tell which is the amount. So every volume after the first is
     # also an uncertain candidate for the amount.
@@ -184,7 +199,12 @@ def _match(names: tuple[str, ...], given: tuple[tuple[str, int | None], ...]) ->
         duplicates[role] = []
     # A column called "time" is the time of day only if another column is the timestamp.
     candidates["time"] = [i for i in candidates["time"] if i not in candidates["timestamp"][:1]]
-    return Match(candidates, duplicates, frozenset(uncertain), frozenset(role for role, _ in given))
+    other_times = []
+    if candidates["timestamp"] and candidates["timestamp"][0] in free:
+        other_times = candidates["timestamp"][1:]
+        other_times += [i for i, name in free.items() if i not in matched and {"date", "time"} & set(_words(name))]
+    given_roles = frozenset(role for role, _ in given)
+    return Match(candidates, duplicates, frozenset(uncertain), given_roles, other_times, len(quotes) > 1)
 
 
 def _is_volume_in_unit(name: str) -> bool:
@@ -192,11 +212,8 @@ def _is_volume_in_unit(name: str) -> bool:
     return len(words) == 2 and words[0] in ("volume", "vol") and not _NOT_A_UNIT.search(words[1])
 
 
-def _prices_with_affix(names: dict[int, str]) -> dict[str, list[int]]:
-    """Return the candidates among four prices that share a prefix or a suffix, such as AAPL.Open or BidOpen.
-
-    If there are several such sets, the mid prices are taken, or else the bids, or else none.
-    """
+def _prices_with_affix(names: dict[int, str]) -> dict[str, dict[str, list[int]]]:
+    """Return the candidates for each prefix or suffix that four prices share, as in AAPL.Open or BidOpen."""
     by_affix: dict[str, dict[str, list[int]]] = {}
     for i, name in names.items():
         words = _words(name)
@@ -205,7 +222,4 @@ def _prices_with_affix(names: dict[int, str]) -> dict[str, list[int]]:
         for word, affix in ((words[-1], words[:-1]), (words[0], words[1:])):
             if word in _AFFIXED_WORDS:
                 by_affix.setdefault("".join(affix), {})[_AFFIXED_WORDS[word]] = [i]
-    complete = {affix: roles for affix, roles in by_affix.items() if roles.keys() >= set(PRICES)}
-    if len(complete) == 1:
-        return next(iter(complete.values()))
-    return complete.get("mid", complete.get("bid", {}))
+    return {affix: roles for affix, roles in by_affix.items() if roles.keys() >= set(PRICES)}

@@ -14,6 +14,7 @@ from kronos_rt.io.readers.sheet import Column, holds_numbers, is_text, to_numpy
 BLANKS = ("", "null", "nan", "na", "n/a", "n.a.", "#n/a", "<na>", "none", "nat", "\\n", "-", "--", "\u2013", "\u2014")
 _POWERS = {"": 0, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12, "万": 4, "萬": 4, "亿": 8, "億": 8}
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥￥₹₩₽₺₿₫₪฿]|USDT?|EUR|GBP|JPY|CNY|CHF|CAD|AUD|HKD|INR|Rs\.?|kr\.?|zł|元|円|원)"
+_LONGEST_NUMBER = 100  # Longer text is not searched, because the patterns can be slow on it.
 _MINUS = "\u2212"  # This is the typographic minus sign.
 _SPACE = "[ \u00a0\u202f\u2009]*"
 _SPACERS = " \u00a0\u202f\u2009'\u2019"  # Spaces and apostrophes can group digits, whatever the decimal mark.
@@ -40,7 +41,8 @@ _COMPILED = {decimal: re.compile(pattern) for decimal, pattern in _PATTERNS.item
 
 def is_number(cell: str) -> bool:
     """Return whether `cell` is a number with either decimal mark."""
-    return any(pattern.match(cell.strip()) for pattern in _COMPILED.values())
+    text = cell.strip()
+    return len(text) <= _LONGEST_NUMBER and any(pattern.match(text) for pattern in _COMPILED.values())
 
 
 def decimal_shown(cells: Iterable[str]) -> str | None:

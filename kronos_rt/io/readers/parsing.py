@@ -1,5 +1,6 @@
 """A sheet as rows of numbers, instants and symbols, still in the source's order."""
 
+import re
 import unicodedata
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,6 +30,7 @@ class Rows(NamedTuple):
         locate: returns where the user can find a row.
         all_finite: whether every price of the sheet was finite.
         dropped: the number of rows left out for having no price.
+        notes: what was guessed or not found.
     """
 
     symbols: list[str] | None
@@ -40,6 +42,7 @@ class Rows(NamedTuple):
     locate: Callable[[int], str]
     all_finite: bool
     dropped: int
+    notes: list[str]
 
 
 def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
@@ -70,7 +73,8 @@ def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
     symbols, codes = None, None
     if columns.symbol is not None:
         symbols, codes = _encode_symbols(to_arrow(columns.symbol), columns.names["symbol"], locate)
-    instants, zone = _read_times(columns, codes, locate, options)
+    notes = list(columns.notes)
+    instants, zone = _read_times(columns, codes, locate, options, notes.append)
     return Rows(
         symbols=symbols,
         codes=codes,
@@ -81,6 +85,7 @@ def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
         locate=locate,
         all_finite=all_finite,
         dropped=sheet.skipped + total - len(instants),
+        notes=notes,
     )
 
 
@@ -94,17 +99,30 @@ def _take(columns: BarColumns, rows: np.ndarray) -> BarColumns:
 
 
 def _read_times(
-    columns: BarColumns, codes: np.ndarray | None, locate: Callable[[int], str], options: ReadOptions
+    columns: BarColumns,
+    codes: np.ndarray | None,
+    locate: Callable[[int], str],
+    options: ReadOptions,
+    note: Callable[[str], None],
 ) -> Times:
     """Return each row's instant, and the zone that the data and the options give."""
-    reader = TimeReader(columns.names["timestamp"], locate, options)
+    reader = TimeReader(columns.names["timestamp"], locate, options, note)
     times = reader.read(columns.timestamp)
     if columns.time is not None:
-        times = TimeReader(columns.names["time"], locate, options).with_clock(times, columns.time)
+        times = TimeReader(columns.names["time"], locate, options, note).with_clock(times, columns.time)
     assumed_zone = options.source_timezone or options.timezone
     if times.zone is None and assumed_zone:
         times = Times(reader.localise(times.instants, str(assumed_zone), codes), str(assumed_zone))
     return Times(times.instants, str(options.timezone)) if options.timezone else times
+
+
+def symbol_text(cell: object) -> str:
+    """Return the symbol in `cell`, without padding or full-width letters.
+
+    An apostrophe before a sign that starts a formula is dropped: `write_text` puts it there for spreadsheets.
+    """
+    text = unicodedata.normalize("NFKC", cell_text(cell)).strip(' \t"')
+    return re.sub(r"^'(?=[=+\-@])", "", text)
 
 
 def _encode_symbols(
@@ -113,8 +131,7 @@ def _encode_symbols(
     """Return the distinct symbols and each row's position among them, or two Nones if the column is blank."""
     encoded = cells.dictionary_encode(null_encoding="encode").combine_chunks()
     codes = encoded.indices.to_numpy()
-    # Symbols that differ only in padding, or in full-width letters, are the same symbol.
-    symbols = [unicodedata.normalize("NFKC", cell_text(cell)).strip(' \t"') for cell in encoded.dictionary.to_pylist()]
+    symbols = [symbol_text(cell) for cell in encoded.dictionary.to_pylist()]
     if not any(symbols):
         return None, None
     if "" in symbols:

@@ -10,7 +10,6 @@ from typing import Any
 import pandas as pd
 
 from kronos_rt.data.checks import reject_unknown
-from kronos_rt.data.messages import plural
 from kronos_rt.data.series import Series
 from kronos_rt.errors import DataError
 from kronos_rt.io.readers.frames import from_frame
@@ -34,7 +33,10 @@ def read_bars(
     sheet: str | None = None,
     **unknown: Any,
 ) -> pd.DataFrame:
-    """Read bars from a file or a frame. Rows that lack a price are dropped, and counted on the `kronos_rt` logger.
+    """Read bars from a file or a frame.
+
+    One line on the `kronos_rt` logger tells what was guessed, that no volume was found, and how many rows were dropped
+    for lack of a price.
 
     Args:
         source: a path, an open file, a pandas or Polars frame, an Arrow table or a dict of columns.
@@ -53,7 +55,7 @@ def read_bars(
         pre_close the source has. Prices are as written. Rows are ordered by symbol, as first seen, then oldest first.
 
     Raises:
-        DataError: if the source can't be read, is ambiguous, or has an infinite value or conflicting bars.
+        DataError: if the source can't be read, is ambiguous or past a limit, or has an infinity or conflicting bars.
         OptionError: if an option is unknown or has a wrong value.
     """
     reject_unknown(unknown, [field.name for field in fields(ReadOptions)])
@@ -105,14 +107,19 @@ def read_table(source: Any, options: ReadOptions | None = None, drop_partial: bo
         return build_table(parse_sheet(read_file(source, options), options), drop_partial=True)
 
 
+def log_notes(table: Table, source: Any = None) -> None:
+    """Log the notes of `table`, if it has any, in one line that starts with its `source` if that is a path."""
+    if table.notes:
+        log.warning("%s%s", _path_prefix(source), "; ".join(table.notes))
+
+
 def _report(table: Table, source: Any) -> None:
-    """Raise the fault that comes first in the source, if there is one, and log the number of dropped rows."""
+    """Raise the fault that comes first in the source, if there is one, and log the table's notes."""
     if table.faults:
         first = min(table.faults.values(), key=lambda fault: fault.rows[-1])
         with _errors_naming(source):
             raise DataError(table.explain(first))
-    if table.dropped:
-        log.warning("%sdropped %s without prices", _path_prefix(source), plural(table.dropped, "row"))
+    log_notes(table, source)
 
 
 def _path_prefix(source: Any) -> str:

@@ -5,12 +5,14 @@ from itertools import permutations
 
 import numpy as np
 
+from kronos_rt.data.clock import MINUTE
 from kronos_rt.data.series import PRICES
 from kronos_rt.errors import DataError
-from kronos_rt.io.readers.dates import is_timestamp, read_clock
+from kronos_rt.io.readers.dates import has_date_shape, is_timestamp, read_clock
 from kronos_rt.io.readers.names import Match, format_names
 from kronos_rt.io.readers.numbers import BLANKS, is_number
-from kronos_rt.io.readers.sheet import Sheet, cell_text, holds_times, to_arrow
+from kronos_rt.io.readers.sheet import ReadOptions, Sheet, cell_text, holds_times, to_arrow
+from kronos_rt.io.readers.times import TimeReader
 
 Numbers = Callable[[int], np.ndarray]  # This returns the parsed values of the column at a position.
 _SAMPLE_ROWS = 500  # This many rows are enough to judge a column by.
@@ -26,8 +28,10 @@ def _mostly(test: Callable[[str], object], cells: list[str]) -> bool:
     return 2 * sum(bool(test(cell)) for cell in cells) > len(cells)
 
 
-def find_time(sheet: Sheet, match: Match) -> int:
+def find_time(sheet: Sheet, match: Match, note: Callable[[str], None]) -> int:
     """Return the position of the timestamps, among the columns of `sheet` that `match` gives no role.
+
+    A choice among several named columns is told to `note`.
 
     Raises:
         DataError: if no column holds timestamps, or it is unclear which of several is meant.
@@ -37,14 +41,22 @@ def find_time(sheet: Sheet, match: Match) -> int:
     if sheet.has_header:
         found = [i for i in free if holds_times(sheet.column(i))] or [i for i in free if _reads_as_times(sheet, i)]
         # Of several, take the first column or an unnamed last one, since an index is written at either end.
-        if len(found) == 1 or (found and found[0] == 0):
+        if len(found) == 1:
             return found[0]
-        if found and sheet.names[found[-1]] == "":
-            return found[-1]
+        if found and (found[0] == 0 or sheet.names[found[-1]] == ""):
+            chosen = 0 if found[0] == 0 else found[-1]
+            note(f"took {sheet.names[chosen] or 'the index'!r} as the timestamp, of {len(found)} columns of times")
+            return chosen
     else:
         for i in free:
-            if _mostly(is_timestamp, first_cells(sheet, i)):
+            cells = first_cells(sheet, i)
+            if _mostly(is_timestamp, cells) and not _are_quantities(cells):
                 return i
+            if _mostly(has_date_shape, cells):
+                raise DataError(
+                    f"column {i} looks like the dates, but {cells[0][:40]!r} is not a date of the common calendar: "
+                    "if its years count from another era, give its position as the timestamp in `columns`"
+                )
     raise DataError(f"can't tell the timestamp column among {format_names(sheet.names)}: name it in `columns`")
 
 
@@ -52,7 +64,52 @@ def _reads_as_times(sheet: Sheet, position: int) -> bool:
     cells = first_cells(sheet, position)
     # Any large number looks like an epoch, so numbers count only in a column that could be an index.
     could_be_index = position == 0 or sheet.names[position] in ("", "index")
-    return _mostly(is_timestamp, cells) and (could_be_index or not is_number(cells[0]))
+    return _mostly(is_timestamp, cells) and (could_be_index or not is_number(cells[0])) and not _are_quantities(cells)
+
+
+def _are_quantities(cells: list[str]) -> bool:
+    """Return whether these are large numbers that go far up and down, as volumes do and epochs don't."""
+    numbers = np.array([float(cell) for cell in cells if cell.isdecimal()])
+    if len(numbers) < 2:
+        return False
+    rises = np.count_nonzero(numbers[1:] > 1.2 * numbers[:-1])
+    falls = np.count_nonzero(numbers[:-1] > 1.2 * numbers[1:])
+    return min(rises, falls) > 0.1 * len(numbers)
+
+
+def regular_time(sheet: Sheet, best: int, others: list[int], options: ReadOptions) -> int:
+    """Choose among several columns of times. One on a regular grid holds the bars' times, and not their last trades'.
+
+    Args:
+        sheet: the table.
+        best: the position of the column whose name fits best. It is kept unless another is regular and it is not.
+        others: the positions of the other columns that may hold times.
+        options: the user's options.
+    """
+
+    def steps(position: int) -> np.ndarray:
+        reader = TimeReader(sheet.names[position], str, options)
+        column = to_arrow(sheet.column(position)[:_SAMPLE_ROWS]).drop_null()
+        # In a short file the sample would reach a footer, so its last rows are left out.
+        column = column[: max(len(column) - 5, 5)]
+        try:
+            return np.diff(np.unique(reader.read(column).instants)) if len(column) else np.empty(0, np.int64)
+        except DataError:
+            return np.empty(0, np.int64)
+
+    def is_regular(steps: np.ndarray) -> bool:
+        # Daylight saving moves daily and weekly bars by an hour or half of one.
+        return bool(np.gcd.reduce(steps) >= min(np.median(steps) / 50, 30 * MINUTE))
+
+    best_steps = steps(best)
+    if len(best_steps) < 2 or is_regular(best_steps):
+        return best
+    for i in others:
+        other_steps = steps(i)
+        # A column with fewer distinct times, such as the dates of intraday bars, would merge bars.
+        if len(other_steps) >= len(best_steps) and is_regular(other_steps):
+            return i
+    return best
 
 
 def label_by_position(sheet: Sheet, match: Match, timestamp: int) -> tuple[dict[str, int], list[int]]:
@@ -123,15 +180,21 @@ def label_numbers(numeric: list[int], numbers: Numbers, newest_first: bool) -> d
     _, highs, lows, closes = (sample[i] for i in prices)
 
     others = [i for i in sample if i not in prices and not _follows_price(sample[i], lows, highs, closes)]
-    volume = next((i for i in others if i > max(prices)), None)
-    if volume is None:
-        return found
-    found["volume"] = volume
-    for i in others:
-        if i != volume and _is_amount(sample[i], sample[volume], lows, highs):
-            found["amount"] = i
-            break
+    unsigned = [i for i in others if not is_signed(sample[i])]
+    # The best evidence is a pair whose ratio is the price. The columns after the prices are tried first.
+    for volume, amount in permutations(sorted(unsigned, key=lambda i: i < max(prices)), 2):
+        if _is_amount(sample[amount], sample[volume], lows, highs):
+            return found | {"volume": volume, "amount": amount}
+    after_prices = [i for i in others if i > max(prices)]
+    if after_prices and after_prices[0] in unsigned:
+        found["volume"] = after_prices[0]
     return found
+
+
+def is_signed(values: np.ndarray) -> bool:
+    """Return whether `values` are often negative, as a change is and a volume is not. A repeated -1 only marks gaps."""
+    negative = values[values < 0]
+    return len(negative) > max(1, 0.1 * len(values)) and bool(negative.min() < negative.max())
 
 
 def _follows_price(values: np.ndarray, lows: np.ndarray, highs: np.ndarray, closes: np.ndarray) -> bool:
@@ -177,6 +240,16 @@ def _is_amount(amounts: np.ndarray, volumes: np.ndarray, lows: np.ndarray, highs
         return False
     prices = amounts[traded] / volumes[traded]
     return bool(np.mean((prices > 0.995 * lows[traded]) & (prices < 1.005 * highs[traded])) > 0.8)
+
+
+def _is_amount_of_contracts(amounts: np.ndarray, volumes: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> bool:
+    """Return whether amount over volume rises and falls with the price, whatever a contract or a lot is worth."""
+    traded = (amounts > 0) & (volumes > 0) & (lows > 0) & (highs > 0)
+    if np.count_nonzero(traded) < 10:
+        return False
+    ratios = np.log(amounts[traded] / volumes[traded])
+    prices = np.log(lows[traded] + highs[traded])
+    return bool(np.std(ratios - prices) < 0.5 * np.std(prices))
 
 
 def _is_amount_in_other_units(amounts: np.ndarray, volumes: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> bool:
@@ -233,9 +306,12 @@ def choose_volumes(match: Match, names: Sequence[str], numbers: Numbers, prices:
             raise
         if _is_amount(values, volume_values, lows, highs):
             return {"volume": volume, "amount": i}
-        if "volume" not in match.given and _is_amount(volume_values, values, lows, highs):
+        swapped = (volume_values, values, lows, highs)
+        if "volume" not in match.given and (_is_amount(*swapped) or _is_amount_of_contracts(*swapped)):
             return {"volume": i, "amount": volume}  # Some exchanges name them the other way round.
         if i not in match.uncertain:
+            return {"volume": volume, "amount": i}
+        if _is_amount_of_contracts(values, volume_values, lows, highs):
             return {"volume": volume, "amount": i}
         if i not in volumes and _is_amount_in_other_units(values, volume_values, lows, highs):
             return {"volume": volume, "amount": i}

@@ -79,6 +79,7 @@ class BarColumns(NamedTuple):
         time: the times of day, if they have a column of their own.
         symbol: the symbols, if there are any.
         names: what the source calls each role.
+        notes: what was guessed or not found in choosing the columns.
     """
 
     numbers: dict[str, np.ndarray]
@@ -86,6 +87,7 @@ class BarColumns(NamedTuple):
     time: Column | None
     symbol: Column | None
     names: dict[str, str]
+    notes: Sequence[str] = ()
 
 
 def to_arrow(column: Column) -> pa.ChunkedArray:

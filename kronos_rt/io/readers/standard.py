@@ -36,4 +36,5 @@ def standard_columns(sheet: Sheet) -> BarColumns | None:
         time=None,
         symbol=sheet.column(positions["symbol"]) if "symbol" in positions else None,
         names={role: sheet.names[i] for role, i in positions.items()},
+        notes=[] if "volume" in numbers else ["found no volume"],
     )

@@ -10,8 +10,10 @@ import pandas as pd
 import pyarrow as pa
 
 from kronos_rt.data.clock import HOUR, format_instant, zone_info
+from kronos_rt.data.messages import plural
 from kronos_rt.data.series import COLUMNS, PRICES, Series
 from kronos_rt.errors import DataError
+from kronos_rt.io.readers.nights import describe_redating, redate_by_order, redate_by_prices
 from kronos_rt.io.readers.parsing import Rows
 from kronos_rt.io.readers.sheet import for_columns
 
@@ -44,6 +46,7 @@ class Table:
         faults: the fault of each symbol that has one, by the symbol's position.
         dropped: the number of rows left out for lack of usable prices.
         locate: returns where the user can find one of a fault's rows.
+        notes: what the user should know about the reading: each guess, a missing volume, and rows that were dropped.
     """
 
     symbols: list[str] | None
@@ -54,6 +57,7 @@ class Table:
     faults: dict[int, Fault]
     dropped: int
     locate: Callable[[int], str]
+    notes: list[str]
 
     def explain(self, fault: Fault) -> str:
         """Return the message of `fault`, with its lines or rows."""
@@ -102,7 +106,7 @@ def _owned(array: np.ndarray) -> np.ndarray:
 
 
 def build_table(rows: Rows, drop_partial: bool) -> Table:
-    """Sort rows, collapse identical ones, and record each symbol's earliest fault.
+    """Sort rows by their true times, collapse the copies of a bar, and record each symbol's earliest fault.
 
     Args:
         rows: the parsed rows.
@@ -113,6 +117,11 @@ def build_table(rows: Rows, drop_partial: bool) -> Table:
     """
     codes = rows.codes if rows.symbols and len(rows.symbols) > 1 else None
     faults: dict[int, Fault] = {}
+    notes = list(rows.notes)
+    in_order = _is_increasing(rows.instants, codes)
+    if not in_order and (redated := redate_by_order(rows.instants, rows.zone, codes)) is not None:
+        notes.append(describe_redating(rows.instants, redated, rows.zone))
+        rows = rows._replace(instants=redated)
     # `order` lists the rows that stay. None stands for all of them as they are, which saves copying every column.
     order = _usable_rows(rows, drop_partial, faults)
     dropped = rows.dropped if order is None else rows.dropped + len(rows.instants) - len(order)
@@ -120,12 +129,9 @@ def build_table(rows: Rows, drop_partial: bool) -> Table:
     def kept(array: np.ndarray) -> np.ndarray:
         return array if order is None else array[order]
 
-    usable_instants = kept(rows.instants)
-    usable_codes = None if codes is None else kept(codes)
-    if not _is_increasing(usable_instants, usable_codes):
-        sorting = _sorting(usable_instants, usable_codes)
-        del usable_instants, usable_codes  # They may be large copies.
-        order = _without_duplicates(rows, sorting if order is None else order[sorting], faults)
+    if not in_order and (order is None or len(order)):
+        sorting = _sorting(kept(rows.instants), None if codes is None else kept(codes))
+        order = _without_duplicates(rows, sorting if order is None else order[sorting], faults, notes)
 
     numbers = for_columns(kept, rows.numbers, 0 if order is None else len(order))
     highs, lows = numbers["high"][-200:], numbers["low"][-200:]
@@ -138,15 +144,23 @@ def build_table(rows: Rows, drop_partial: bool) -> Table:
         bounds = np.array([0, count])
     else:
         bounds = kept(codes).searchsorted(np.arange(len(rows.symbols or ()) + 1, dtype=np.int32))
+    instants = kept(rows.instants)
+    if (redated := redate_by_prices(instants, rows.zone, bounds, numbers["open"], numbers["close"])) is not None:
+        notes.append(describe_redating(instants, redated, rows.zone))
+        sorting = _sorting(redated, None if codes is None else kept(codes))
+        instants, numbers = redated[sorting], {role: values[sorting] for role, values in numbers.items()}
+    if dropped:
+        notes.append(f"dropped {plural(dropped, 'row')} without prices")
     return Table(
         symbols=rows.symbols,
         bounds=bounds,
-        instants=kept(rows.instants),
+        instants=instants,
         zone=rows.zone,
         numbers=numbers,
         faults=faults,
         dropped=dropped,
         locate=rows.locate,
+        notes=notes,
     )
 
 
@@ -196,8 +210,11 @@ def _usable_rows(rows: Rows, drop_partial: bool, faults: dict[int, Fault]) -> np
     return np.flatnonzero(~unusable) if unusable is not None and unusable.any() else None
 
 
-def _without_duplicates(rows: Rows, order: np.ndarray, faults: dict[int, Fault]) -> np.ndarray:
-    """Keep the first of the sorted rows `order` for each symbol and instant. Those that differ go into `faults`."""
+def _without_duplicates(rows: Rows, order: np.ndarray, faults: dict[int, Fault], notes: list[str]) -> np.ndarray:
+    """Keep one of the sorted rows `order` for each symbol and instant.
+
+    A row that updates another replaces it, which goes into `notes`. Rows that differ otherwise go into `faults`.
+    """
     instants = rows.instants[order]
     repeats = np.flatnonzero(instants[1:] == instants[:-1])
     if rows.codes is not None:
@@ -205,14 +222,33 @@ def _without_duplicates(rows: Rows, order: np.ndarray, faults: dict[int, Fault])
     if not len(repeats):
         return order
     first, second = order[repeats], order[repeats + 1]
-    differ = np.zeros(len(repeats), bool)
-    for values in rows.numbers.values():
-        both_missing = np.isnan(values[first]) & np.isnan(values[second])
-        differ |= (values[first] != values[second]) & ~both_missing
-    if differ.any():
-        problem = "{} and {} are different bars at {when}" + _conflict_hint(rows, first[differ])
-        _record_faults(faults, rows, second[differ], problem, conflicts=first[differ])
-    return np.delete(order, repeats + 1)
+    newest_first = np.sign(np.diff(rows.instants)).sum() < 0
+    older, newer = (second, first) if newest_first else (first, second)
+    differ, updated = _compare({role: (values[older], values[newer]) for role, values in rows.numbers.items()})
+    conflict = differ & ~updated
+    if conflict.any():
+        problem = "{} and {} are different bars at {when}" + _conflict_hint(rows, first[conflict])
+        _record_faults(faults, rows, second[conflict], problem, conflicts=first[conflict])
+    if updated.any():
+        when = format_instant(rows.instants[newer[updated][-1]], rows.zone)
+        notes.append(f"replaced {plural(np.count_nonzero(updated), 'row')} by a later copy of the bar, as at {when}")
+    return np.delete(order, repeats + 1 if newest_first else repeats)
+
+
+def _compare(pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Return which pairs of rows differ, and in which the newer is an update. `pairs` has both values, by role.
+
+    An update corrects only what was traded, or it is the same bar after more trades: the open is the same, the range
+    is no narrower, and the volume is larger.
+    """
+    changed = {role: (old != new) & ~(np.isnan(old) & np.isnan(new)) for role, (old, new) in pairs.items()}
+    differ = np.logical_or.reduce(list(changed.values()))
+    repriced = np.logical_or.reduce([mask for role, mask in changed.items() if role not in ("volume", "amount")])
+    updated = differ & ~repriced
+    if "volume" in pairs:
+        narrower = np.greater(*pairs["high"]) | np.less(*pairs["low"])
+        updated |= ~changed["open"] & ~narrower & np.less(*pairs["volume"])
+    return differ, updated
 
 
 def _is_increasing(instants: np.ndarray, codes: np.ndarray | None) -> bool:
@@ -239,9 +275,9 @@ def _sorting(instants: np.ndarray, codes: np.ndarray | None) -> np.ndarray:
 
 
 def _conflict_hint(rows: Rows, conflicting: np.ndarray) -> str:
-    """Return the likely cause of conflicting rows as the end of a message, or "" if none is likely."""
+    """Return the likely cause of conflicting rows as the end of a message, or else the general remedy."""
     if len(conflicting) > 0.3 * len(rows.instants):
         return "; if another column holds the symbol or the time of day, name it in `columns`"
     if rows.zone is None and rows.instants[conflicting[0]] // HOUR % 24 in (1, 2, 3):
         return "; if the clocks went back then, set `timezone` to the data's zone"
-    return ""
+    return "; remove the wrong one"

@@ -16,7 +16,8 @@ from kronos_rt.data.messages import plural
 from kronos_rt.errors import DataError
 from kronos_rt.io.readers.dates import is_timestamp
 from kronos_rt.io.readers.layout import HEAD_ROWS, Layout, Row, count_filled, find_layout, is_bar, is_comment
-from kronos_rt.io.readers.names import NUMERIC_ROLES, match_columns
+from kronos_rt.io.readers.limits import limited_lines
+from kronos_rt.io.readers.names import NUMERIC_ROLES, count_known, match_columns
 from kronos_rt.io.readers.numbers import decimal_shown, is_number
 from kronos_rt.io.readers.sheet import ReadOptions, Sheet
 
@@ -37,11 +38,11 @@ def read_delimited(opener: Opener, options: ReadOptions) -> Sheet:
     """Return the delimited text of `opener` as a sheet, read as `options` direct.
 
     Raises:
-        DataError: if there is no table of bars, or a row has too many or too few cells.
+        DataError: if there is no table of bars, a row has too many or too few cells, or a line is too long.
         UnicodeError: if the text is in another encoding.
     """
     with open_text(opener, options.encoding) as text:
-        lines = list(islice(text, HEAD_ROWS))
+        lines = list(islice(limited_lines(text), HEAD_ROWS))
     delimiter, rows, layout = _find_dialect(lines, options)
     body_rows = [row for row in rows[layout.start :] if count_filled(row)]
     widths = Counter(len(row) for row in body_rows if not is_comment(row))
@@ -106,7 +107,7 @@ class _TextBody:
 
     def _numbered_rows(self) -> Iterator[tuple[int, Row]]:
         with open_text(self.opener, self.encoding) as text:
-            reader = csv.reader(islice(text, self.start, None), delimiter=self.delimiter)
+            reader = csv.reader(islice(limited_lines(text), self.start, None), delimiter=self.delimiter)
             line = self.start + 1
             for row in reader:
                 yield line, row
@@ -156,13 +157,25 @@ def _find_dialect(lines: list[str], options: ReadOptions) -> tuple[str, list[lis
     for delimiter in [*present, " "]:
         rows = [_cells(line, delimiter) for line in lines]
         if layout := find_layout(rows, options):
-            return delimiter, rows, layout
+            return delimiter, rows, _with_header_above(layout, lines, options)
     first = next((line.strip() for line in lines if line.strip()), None)
     if first is None:
         raise DataError("it is empty")
     if "\0" in first:  # UTF-16 can decode as UTF-8 with no error, but it is then full of zeros.
         raise UnicodeError
     raise DataError(f"found no table with a time, open, high, low and close; the first line is {first[:80]!r}")
+
+
+def _with_header_above(layout: Layout, lines: list[str], options: ReadOptions) -> Layout:
+    """Give a layout with no header the names in the line above it, if that line only has another delimiter."""
+    if layout.has_header:
+        return layout
+    above = next((line for line in reversed(lines[: layout.start]) if line.strip()), "")
+    for cells in (*(_cells(above, delimiter) for delimiter in _DELIMITERS), above.split()):
+        names = [cell.strip() for cell in cells]
+        if len(names) == len(layout.names) and count_known(names, options.columns) >= 4:
+            return layout._replace(names=names, has_header=True)
+    return layout
 
 
 def _fit_header(
@@ -205,7 +218,7 @@ def _column_types(
     if layout.has_header:
         numeric = {i for role in NUMERIC_ROLES for i in match.candidates[role]}
         if timestamp is not None and not layout.symbols:
-            types = dict.fromkeys(sorted(match.taken()), pa.string())
+            types = dict.fromkeys(sorted(match.taken() | set(match.other_times)), pa.string())
     else:
         # Whole numbers in the first three columns may be a stock's code or a time of day, whose leading zeros matter.
         numeric = {i for i in types if i > 2 or (i > 0 and any("." in row[i] for row in sample))}

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from kronos_rt.data.clock import DAY, HOUR, MINUTE, SECOND, from_wall, to_wall
 from kronos_rt.errors import DataError
-from kronos_rt.io.readers.dates import COMPACT, DATE_AND_CLOCK, ORDERS, is_timestamp, read_clock, read_date
+from kronos_rt.io.readers.dates import COMPACT, DATE_AND_CLOCK, ORDERS, from_era, is_timestamp, read_clock, read_date
 from kronos_rt.io.readers.sheet import Column, ReadOptions, for_columns, holds_numbers, is_text, to_arrow, to_numpy
 from kronos_rt.io.readers.zones import find_zone, second_occurrences
 
@@ -45,11 +45,13 @@ class TimeReader(NamedTuple):
         name: the column's name.
         locate: returns where the user can find a row.
         options: the user's options, of which `dayfirst` and `timezone` are used.
+        note: is called with each guess that the reader makes.
     """
 
     name: str
     locate: Callable[[int], str]
     options: ReadOptions
+    note: Callable[[str], None] = lambda _: None
 
     def read(self, column: Column) -> Times:
         """Return the times in `column`. A date or timestamp type is taken as it is; text and numbers are parsed.
@@ -150,6 +152,7 @@ class TimeReader(NamedTuple):
         low, high = numbers.min(), numbers.max()
         if low >= 10_000 and high < 80_000:  # As a spreadsheet's days, these are the years 1927 to 2119.
             times = pd.to_datetime(numbers, unit="D", origin="1899-12-30").round("s")
+            self.note(f"read {numbers[0]:g} as a spreadsheet's day number, {times[0].date()}")
             return Times(times.to_numpy("M8[ns]").view(np.int64), None)
         typical = np.median(numbers[:99])
         for digits in (8, 10, 12, 14, 17):  # These end at the day, hour, minute, second and millisecond.
@@ -228,6 +231,10 @@ class TimeReader(NamedTuple):
     def _days(self, texts: list[str], codes: np.ndarray) -> np.ndarray:
         """Return each row's date as days since 1970. The whole column decides the order of day, month and year."""
         readings = [read_date(text) for text in texts]
+        if not all(readings) and (found := from_era(texts)):
+            era, common = found
+            self.note(f"read {texts[0]!r} as {common[0]}, with years of the {era} era")
+            return self._days(common, codes)
         dayfirst = self.options.dayfirst
         orders = ORDERS
         if dayfirst is not None:
@@ -252,6 +259,8 @@ class TimeReader(NamedTuple):
                     unclear = (other != best).argmax()
                     problem = f"can't tell whether {texts[unclear]!r} has the day or the month first: set `dayfirst`"
                     raise self._error(_first_row(codes, unclear), problem)
+        if not re.search(r"\d{4}", texts[0]):
+            self.note(f"read {texts[0]!r} as {np.datetime64(int(best[0]), 'D')}")
         return best[codes]
 
     def _add_clocks(self, midnights: np.ndarray, texts: list[str], codes: np.ndarray) -> Times:
@@ -265,11 +274,20 @@ class TimeReader(NamedTuple):
         times, zones = zip(*clocks, strict=True)
         walls = midnights + np.array(times, np.int64)[codes]
 
+        # Among plain dates, a download may stamp the bar that is still forming with the time of its last trade.
+        is_zoned = np.array([zone is not None for zone in zones])
+        if is_zoned.any() and [text for text, zone in zip(texts, zones, strict=True) if zone is None] == [""]:
+            stamped = is_zoned[codes]
+            if stamped.mean() <= 0.5:
+                self.note(f"ignored the time {texts[is_zoned.argmax()]!r}, since most rows have only a date")
+                return Times(midnights, None)
+
         # All rows must have no zone, or an offset each, or the same named zone.
         first_zone = zones[0]
         for i, zone in enumerate(zones):
             if type(zone) is not type(first_zone) or (isinstance(zone, str) and zone != first_zone):
-                raise self._error(_first_row(codes, i), f"{texts[i]!r} is not zoned like the first row's {texts[0]!r}")
+                problem = f"this row has {_describe_zone(zone)}, but the first has {_describe_zone(first_zone)}"
+                raise self._error(_first_row(codes, i), f"{problem}: write all times in the same way")
         if first_zone is None:
             return Times(walls, None)
         if isinstance(first_zone, str):
@@ -283,7 +301,15 @@ class TimeReader(NamedTuple):
         if zone is None:
             row = (offsets != offsets[0]).argmax()
             raise self._error(row, "the offsets from UTC fit no single zone: set `timezone` to the clock to use")
+        if not self.options.timezone and offsets.min() < offsets.max():
+            self.note(f"took the changing offsets from UTC for the zone {zone} (`timezone` sets another)")
         return Times(instants, str(zone))
+
+
+def _describe_zone(zone: int | str | None) -> str:
+    if zone is None:
+        return "no time zone"
+    return f"the zone {zone}" if isinstance(zone, str) else "an offset from UTC"
 
 
 def _distinct(column: pa.ChunkedArray) -> tuple[list[str], np.ndarray]:

@@ -82,6 +82,7 @@ def add_sampling_options(parser: argparse.ArgumentParser, **shown_defaults: obje
     add("top_k", "keep this many tokens; overrides --top-p", type=int, metavar="K")
     add("seed", "the same seed gives the same paths", type=int, metavar="N")
     add("raw", "leave sampled bars unshifted, and perhaps not valid candles", action="store_true")
+    add("independent", "plain independent paths, not stratified ones", action="store_true")
     return group
 
 

@@ -70,7 +70,17 @@ def test_a_missing_volume_is_told_with_the_unused_columns():
     frame = PLAIN.rename(columns={"volume": "Capacity"}).assign(Change=CHANGE)
     assert "unused columns 'Capacity', 'Change', name it in `columns`" in read(frame)[1]
     assert read(frame, columns={"volume": None})[1] == read(frame, columns={"volume": "Capacity"})[1] == ""
-    assert read_table(PLAIN.drop(columns="volume")).notes == ["found no volume"]
+    for bars in (PLAIN.drop(columns="volume"), PLAIN.assign(volume=np.nan), PLAIN.assign(volume=0)):
+        assert read_table(bars).notes == [read(bars)[1]] == ["found no volume"]
+
+
+def test_what_a_spreadsheet_adds_is_skipped_and_told():
+    cells = PLAIN.astype(str)
+    cells.loc[3, "close"] = "#DIV/0!"
+    summary = PLAIN.drop(columns="timestamp").agg(["sum", "max"]).assign(timestamp=["Total", "Highest"])
+    found, notes = read(pd.concat([cells, summary]))
+    assert_read(found, PLAIN.drop(3))
+    assert notes == "skipped 2 rows below the bars, from 'Total' on; dropped 1 row without prices"
 
 
 @pytest.mark.parametrize("multiplier", [0.2, 1, 300])

@@ -19,6 +19,7 @@ from kronos_rt.io.readers.sheet import (
     ReadOptions,
     Sheet,
     for_columns,
+    has_volume,
     is_text,
     rows_to_convert,
     to_arrow,
@@ -82,6 +83,9 @@ def guess_columns(sheet: Sheet, options: ReadOptions) -> BarColumns:
     values = for_columns(numbers, positions, rows_to_convert(sheet.column(found["close"])))
     names = {role: sheet.names[i] for role, i in found.items()}
     _check_values(values, names, match)
+    notes += _describe_guesses(sheet, match, found)
+    if not has_volume(values) and "volume" not in match.given:
+        notes.append(_describe_missing_volume(sheet, found))
     if "adj_factor" in values:
         values.setdefault("adj_close", values["close"] * values.pop("adj_factor"))
     return BarColumns(
@@ -90,7 +94,7 @@ def guess_columns(sheet: Sheet, options: ReadOptions) -> BarColumns:
         time=sheet.column(found["time"]) if "time" in found else None,
         symbol=sheet.column(found["symbol"]) if "symbol" in found else None,
         names=names,
-        notes=notes + _describe_guesses(sheet, match, found) + _describe_missing_volume(sheet, match, found),
+        notes=notes,
     )
 
 
@@ -126,14 +130,12 @@ def _describe_guesses(sheet: Sheet, match: Match, found: dict[str, int]) -> list
     return [f"took {' and '.join(choices)} (`columns` sets others)"] if choices else []
 
 
-def _describe_missing_volume(sheet: Sheet, match: Match, found: dict[str, int]) -> list[str]:
-    """Return a note that names the unused columns, if there is no volume and the user did not switch it off."""
-    if "volume" in found or "volume" in match.given:
-        return []
+def _describe_missing_volume(sheet: Sheet, found: dict[str, int]) -> str:
+    """Return the note for a sheet with no volume. It names the columns that are not in `found`."""
     unused = [name for i, name in enumerate(sheet.names) if name and i not in found.values()]
     if not unused:
-        return ["found no volume"]
-    return [f"found no volume: if it is one of the unused columns {format_names(unused)}, name it in `columns`"]
+        return "found no volume"
+    return f"found no volume: if it is one of the unused columns {format_names(unused)}, name it in `columns`"
 
 
 def _not_given(guesses: dict[str, int], match: Match) -> dict[str, int]:

@@ -54,6 +54,7 @@ _RANKS = {
 }
 ROLES = tuple(_NAMES)
 NUMERIC_ROLES = tuple(role for role in ROLES if role not in ("symbol", "timestamp", "time"))
+_MOST_COUNTED_NAMES = 1000  # A header shows itself within this many names, and matching more would be slow.
 _UNCERTAIN_AMOUNTS = {"turnover", "value"}  # These mean the amount in some files, and a rate or the like in others.
 # After a name, these words make it another quantity, as in "Close (adj)" or "Volume MA". Other words are units.
 _NOT_A_UNIT = re.compile(
@@ -115,7 +116,8 @@ def match_columns(names: Sequence[str], given: Mapping[Any, Any] | None = None) 
 
 def count_known(names: Sequence[str], given: Mapping[Any, Any] | None = None) -> int:
     """Return how many roles the cells `names` name, or how many of them `given` mentions, if that is more."""
-    roles = sum(bool(positions) for positions in _match(tuple(names), ()).candidates.values())
+    distinct = tuple(dict.fromkeys(names))[:_MOST_COUNTED_NAMES]
+    roles = sum(bool(positions) for positions in _match(distinct, ()).candidates.values())
     if not given:
         return roles
     mentioned = {str(word).strip() for word in (*given.keys(), *given.values()) if not str(word).isdigit()}

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from kronos_rt.errors import DataError
 from kronos_rt.io.readers.sheet import Column, holds_numbers, is_text, to_numpy
 
-BLANKS = ("", "null", "nan", "na", "n/a", "n.a.", "#n/a", "<na>", "none", "nat", "\\n", "-", "--", "\u2013", "\u2014")
+BLANKS = ["", "null", "nan", "na", "n/a", "n.a.", "#n/a", "<na>", "none", "nat", "\\n", "-", "--", "\u2013", "\u2014"]
+BLANKS += ["#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"]  # These are a spreadsheet's errors.
 _POWERS = {"": 0, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12, "万": 4, "萬": 4, "亿": 8, "億": 8}
 _CURRENCY = r"(?:[A-Z]{0,2}[$€£¥￥₹₩₽₺₿₫₪฿]|USDT?|EUR|GBP|JPY|CNY|CHF|CAD|AUD|HKD|INR|Rs\.?|kr\.?|zł|元|円|원)"
 _LONGEST_NUMBER = 100  # Longer text is not searched, because the patterns can be slow on it.
@@ -124,6 +125,8 @@ def _from_text(column: pa.ChunkedArray, decimal: str, name: str, locate: Callabl
         with suppress(pa.ArrowInvalid):
             return cells.cast(pa.float64())
 
+    if not pc.all(pc.string_is_ascii(cells)).as_py():
+        cells = pc.utf8_normalize(cells, "NFKC")  # East Asian keyboards type full-width digits.
     bracket, sign, inner_sign, digits, exponent, unit, closing = pc.extract_regex(cells, _PATTERNS[decimal]).flatten()
     signs = _concatenate(bracket, sign, inner_sign)
     unbalanced = pc.not_equal(pc.binary_length(bracket), pc.binary_length(closing))

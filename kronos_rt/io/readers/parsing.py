@@ -9,12 +9,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from kronos_rt.data.messages import plural
 from kronos_rt.data.series import PRICES
 from kronos_rt.errors import DataError
 from kronos_rt.io.readers.guessing import guess_columns, stack_symbols
-from kronos_rt.io.readers.sheet import BarColumns, ReadOptions, Sheet, cell_text, to_arrow
+from kronos_rt.io.readers.numbers import BLANKS
+from kronos_rt.io.readers.sheet import BarColumns, ReadOptions, Sheet, cell_text, is_text, to_arrow
 from kronos_rt.io.readers.standard import standard_columns
 from kronos_rt.io.readers.times import TimeReader, Times
+
+_MOST_SUMMARY_ROWS = 8
 
 
 class Rows(NamedTuple):
@@ -59,6 +63,7 @@ def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
 
     # Rows with no price are dropped first, so that a footer's words are never read as a timestamp.
     total = len(columns.timestamp)
+    notes = list(columns.notes)
     kept = None
     all_finite = all(np.isfinite(columns.numbers[role]).all() for role in PRICES)
     if not all_finite:
@@ -66,6 +71,9 @@ def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
         if not len(kept):
             raise DataError("there are no bars: no row has prices")
         columns = _take(columns, kept)
+    if summaries := _summary_labels(columns):
+        notes.append(f"skipped {plural(len(summaries), 'row')} below the bars, from {summaries[0][:30]!r} on")
+        columns = _take(columns, np.arange(len(columns.timestamp) - len(summaries)))
 
     def locate(row: int) -> str:
         return sheet.locate(int(row if kept is None else kept[row]))
@@ -73,7 +81,6 @@ def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
     symbols, codes = None, None
     if columns.symbol is not None:
         symbols, codes = _encode_symbols(to_arrow(columns.symbol), columns.names["symbol"], locate)
-    notes = list(columns.notes)
     instants, zone = _read_times(columns, codes, locate, options, notes.append)
     return Rows(
         symbols=symbols,
@@ -84,9 +91,22 @@ def parse_sheet(sheet: Sheet, options: ReadOptions) -> Rows:
         names=columns.names,
         locate=locate,
         all_finite=all_finite,
-        dropped=sheet.skipped + total - len(instants),
+        dropped=sheet.skipped + total - len(instants) - len(summaries),
         notes=notes,
     )
+
+
+def _summary_labels(columns: BarColumns) -> list[str]:
+    """Return the labels of the last rows that have a word, such as "Total", in place of a time."""
+    if not is_text(columns.timestamp):
+        return []
+    cells = [cell_text(cell).strip() for cell in to_arrow(columns.timestamp)[-_MOST_SUMMARY_ROWS - 1 :].to_pylist()]
+    count = 0
+    for cell in reversed(cells):
+        if cell.lower() in BLANKS or any(map(str.isdigit, cell)):
+            return cells[len(cells) - count :]
+        count += 1
+    return []
 
 
 def _take(columns: BarColumns, rows: np.ndarray) -> BarColumns:
@@ -121,7 +141,7 @@ def symbol_text(cell: object) -> str:
 
     An apostrophe before a sign that starts a formula is dropped: `write_text` puts it there for spreadsheets.
     """
-    text = unicodedata.normalize("NFKC", cell_text(cell)).strip(' \t"')
+    text = unicodedata.normalize("NFKC", cell_text(cell)).strip(' \t"\0')
     return re.sub(r"^'(?=[=+\-@])", "", text)
 
 

@@ -90,6 +90,12 @@ class BarColumns(NamedTuple):
     notes: Sequence[str] = ()
 
 
+def has_volume(numbers: Mapping[str, np.ndarray]) -> bool:
+    """Return whether `numbers`, by role, has a volume that is not blank or zero throughout."""
+    volumes = numbers.get("volume")
+    return volumes is not None and bool(volumes[-1] > 0 or (volumes > 0).any())
+
+
 def to_arrow(column: Column) -> pa.ChunkedArray:
     """Return `column` as an Arrow array, with null for NaN."""
     return pa.chunked_array([pa.array(column, from_pandas=True)]) if isinstance(column, np.ndarray) else column

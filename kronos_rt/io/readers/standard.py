@@ -2,7 +2,15 @@
 
 from kronos_rt.data.series import COLUMNS, PRICES
 from kronos_rt.io.readers.numbers import to_floats
-from kronos_rt.io.readers.sheet import BarColumns, Sheet, for_columns, holds_numbers, holds_times, rows_to_convert
+from kronos_rt.io.readers.sheet import (
+    BarColumns,
+    Sheet,
+    for_columns,
+    has_volume,
+    holds_numbers,
+    holds_times,
+    rows_to_convert,
+)
 
 _NUMBERS = (*COLUMNS, "adj_close", "pre_close")
 _STANDARD = frozenset({"symbol", "timestamp", *_NUMBERS})
@@ -30,11 +38,12 @@ def standard_columns(sheet: Sheet) -> BarColumns | None:
     numbers = {name: sheet.column(positions[name]) for name in _NUMBERS if name in positions}
     if not all(map(holds_numbers, numbers.values())):
         return None
+    values = for_columns(to_floats, numbers, rows_to_convert(numbers["close"]))
     return BarColumns(
-        numbers=for_columns(to_floats, numbers, rows_to_convert(numbers["close"])),
+        numbers=values,
         timestamp=times,
         time=None,
         symbol=sheet.column(positions["symbol"]) if "symbol" in positions else None,
         names={role: sheet.names[i] for role, i in positions.items()},
-        notes=[] if "volume" in numbers else ["found no volume"],
+        notes=[] if has_volume(values) else ["found no volume"],
     )

@@ -142,7 +142,10 @@ class _TextBody:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
+    try:
+        return next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
+    except csv.Error:  # With the wrong delimiter, a wide row is one cell that is too long for the csv module.
+        return [line]
 
 
 def _find_dialect(lines: list[str], options: ReadOptions) -> tuple[str, list[list[str]], Layout]:

@@ -101,11 +101,9 @@ def _summary_labels(columns: BarColumns) -> list[str]:
     if not is_text(columns.timestamp):
         return []
     cells = [cell_text(cell).strip() for cell in to_arrow(columns.timestamp)[-_MOST_SUMMARY_ROWS - 1 :].to_pylist()]
-    count = 0
-    for cell in reversed(cells):
+    for count, cell in enumerate(reversed(cells)):
         if cell.lower() in BLANKS or any(map(str.isdigit, cell)):
             return cells[len(cells) - count :]
-        count += 1
     return []
 
 

@@ -74,7 +74,7 @@ def _are_quantities(cells: list[str]) -> bool:
         return False
     rises = np.count_nonzero(numbers[1:] > 1.2 * numbers[:-1])
     falls = np.count_nonzero(numbers[:-1] > 1.2 * numbers[1:])
-    return min(rises, falls) > 0.1 * len(numbers)
+    return bool(min(rises, falls) > 0.1 * len(numbers))
 
 
 def regular_time(sheet: Sheet, best: int, others: list[int], options: ReadOptions) -> int:

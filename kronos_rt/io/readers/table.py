@@ -231,7 +231,7 @@ def _without_duplicates(rows: Rows, order: np.ndarray, faults: dict[int, Fault],
         _record_faults(faults, rows, second[conflict], problem, conflicts=first[conflict])
     if updated.any():
         when = format_instant(rows.instants[newer[updated][-1]], rows.zone)
-        notes.append(f"replaced {plural(np.count_nonzero(updated), 'row')} by a later copy of the bar, as at {when}")
+        notes.append(f"replaced {plural(int(updated.sum()), 'row')} by a later copy of the bar, as at {when}")
     return np.delete(order, repeats + 1 if newest_first else repeats)
 
 

@@ -1,44 +1,46 @@
-"""The one set of rules for bars that are finite and still wrong. Forecasts, streams and training share it.
+"""The one set of rules for bars that are finite and still wrong. Forecasts, streams, studies and training share it.
 
-A rule sees only the series that it is given. If the caller cuts the series at a cutoff, no later bar is used.
+A rule sees only the series that it is given. If the caller cuts the series at a cutoff, no later bar is used. A bar is
+judged by a bounded number of bars before it, so the result does not depend on where a long series begins.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from kronos_rt.data.clock import HOUR, MINUTE, bar_size
+from kronos_rt.data import screening
+from kronos_rt.data.adjustments import Adjustment, find_adjustments, price_factors, rescaled
+from kronos_rt.data.clock import HOUR, bar_size, format_instant
+from kronos_rt.data.filler import BARS_WITHOUT_VOLUME, is_filler
+from kronos_rt.data.messages import duration, plural
+from kronos_rt.data.screening import CONTEXT_BARS, context_bars, flag_bars, needs_cleaning
 from kronos_rt.data.series import CLOSE, HIGH, LOW, MIN_BARS, OPEN, VOLUME, Changes, History, Series
+from kronos_rt.data.spacing import LONG_HOLE, SHORTEST_DAY, is_inside_previous_bar, missing_bars
+from kronos_rt.data.ticks import has_zero_price, isolated_ticks, jump_limit, opens_with_jump, trim_last_wicks
 from kronos_rt.data.volumes import fill_volumes
 
-# Each pair is a bar size, and the largest opening jump that counts as a real move for bars up to that size.
-_JUMP_LIMITS = ((MINUTE, 0.10), (20 * MINUTE, 0.15), (HOUR, 0.20), (12 * HOUR, 0.25))
-_DAILY_JUMP_LIMIT = 0.30
-_NEIGHBOURS = 20  # This many bars set the size of a usual move.
-_LONGEST_TICK = 3  # A bad tick can spoil this many bars, since it can close one bar and open the next.
-# A jump must also be this many usual moves. Otherwise a price of only a few ticks would jump all day.
-_JUMP_MOVES = 3
-# A wick that comes back is real up to _WICK_MOVES usual moves or, as in a flash crash, up to _WICK_JUMPS jump limits.
-# It is never real beyond the price multiplied or divided by _WICK_FACTOR.
-_WICK_MOVES = 25
-_WICK_JUMPS = 3
-_WICK_FACTOR = 5
-_REPORTED_ADJUSTMENT = 0.002  # A smaller adjustment is applied but not reported, because it may only be rounding.
+_NO_CHANGES = Changes()
+# Where smaller bars begin, a bar whose range is this many times that of the next ones is still of the old size.
+_RANGE_OF_LARGER_BAR = 4
+
+# Tells whether other evidence shows that the move of a bar is real, given the bars that traded and its position.
+MoveCheck = Callable[[Series, int], bool]
 
 
-def jump_limit(size: int) -> float:
-    """Return the largest relative change from a close to the next open that is real, for bars of `size` ns."""
-    return next((limit for largest, limit in _JUMP_LIMITS if size <= largest), _DAILY_JUMP_LIMIT)
+class Break(NamedTuple):
+    """A place that no history spans.
 
-
-def is_filler(columns: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-    """Return a mask of the bars in `columns` [6, n] that are flat, with nothing traded.
-
-    In a series that has volume, such bars only fill a trading halt or closed hours.
+    Attributes:
+        cause: what happened, such as "a hole of 20 days".
+        remedy: what the user can do about it.
+        jump: the opening jump as a fraction of the close before it, if that is the cause.
     """
-    return (columns[HIGH] == columns[LOW]) & ~(columns[VOLUME] > 0)
+
+    cause: str
+    remedy: str
+    jump: float = 0.0
 
 
 def recent_history(
@@ -50,247 +52,275 @@ def recent_history(
         series: the bars as given.
         lookback: the number of bars wanted.
         clean: whether to apply the rules. If not, only unknown volumes and amounts are filled in.
-        fill: whether to fill in unknown volumes and amounts. A stream does that itself, for each window.
-        span_breaks: where too few bars follow the last jump, go on past it with a warning, as a stream must.
+        fill: whether to fill in unknown volumes and amounts. A stream does that itself, for each window. Without it,
+            the values may be a view of the series.
+        span_breaks: clean as a stream must. Where too few bars follow a break, go on past it with a warning. Ignore
+            `series.price_limits`, since a stream's forecast depends on no other symbol.
 
     Returns:
-        The last `lookback` clean bars, or fewer if the series starts or last jumps later than that.
+        The last `lookback` clean bars, or fewer if the series starts or last breaks later than that.
     """
     total = len(series.instants)
-    if not clean or not total:
-        recent = series.cut(max(total - lookback, 0), None)
-        columns = np.array(recent.columns, np.float64)
-        return History(recent.instants, columns.T, Changes(filled_volumes=fill_volumes(columns.T) if fill else 0))
-    has_volume = _has_volume(series)
+    first = max(total - lookback, 0)
+    if not clean or not total or not needs_cleaning(series, first):
+        if isinstance(series.columns, np.ndarray) and not fill:
+            return History(series.instants[first:], series.columns[:, first:].T)
+        values = np.array([column[first:] for column in series.columns], np.float64).T
+        filled = fill_volumes(values) if fill else 0
+        return History(series.instants[first:], values, Changes(filled_volumes=filled) if filled else _NO_CHANGES)
+
+    if span_breaks:
+        series = series._replace(price_limits=None)
     # The rules judge a bar by those before it, so more bars are cleaned until enough precede the first one used.
-    span = lookback + 2 * _NEIGHBOURS
+    span = lookback + context_bars(series.instants, first) + CONTEXT_BARS // 4
     while True:
-        cleaned = _clean(series.cut(max(total - span, 0), None), has_volume)
+        cleaned = clean_series(series.cut(max(total - span, 0), None))
         kept = len(cleaned.rows)
-        spanned = [bar for bar in cleaned.jumps if span_breaks and kept - bar < MIN_BARS]
-        breaks = [bar for bar in cleaned.jumps if bar not in spanned]
-        start = max(kept - lookback, *breaks[-1:], 0)
-        if start >= _NEIGHBOURS or span >= total:
+        spanned = [bar for bar in cleaned.breaks if span_breaks and kept - bar < MIN_BARS]
+        start = max(kept - lookback, 0, *(bar for bar in cleaned.breaks if bar not in spanned))
+        if span >= total or _has_context(cleaned.traded, start):
             history = cleaned.history(start, kept, fill)
-            return history._replace(warning=cleaned.jump_warning(spanned[-1])) if spanned else history
+            return history._replace(warning=cleaned.warning(max(spanned))) if spanned else history
         span *= 2
 
 
+def _has_context(traded: Series, start: int) -> bool:
+    """Return whether the bars before `start` are all that the rules need, if they are only the end of a series."""
+    if not start or start < context_bars(traded.instants, start):
+        return False
+    # Filler is told by the volume before it, so bars that never trade or move may be the end of a long halt.
+    has_volume = (traded.columns[VOLUME] > 0).any()
+    return bool(has_volume or np.count_nonzero(np.diff(traded.columns[CLOSE][:start])) >= BARS_WITHOUT_VOLUME)
+
+
+def first_row_needed(series: Series, history: History) -> int:
+    """Return the first row of `series` that its `history`, or one after more bars, depends on.
+
+    A stream may forget the rows before it, and any filler.
+    """
+    start = int(series.instants.searchsorted(history.instants[0]))
+    earlier = series.cut(0, start + 1)
+    rows = np.flatnonzero(~is_filler(earlier.columns))
+    if not len(rows):
+        return 0
+    return int(rows[max(len(rows) - 1 - context_bars(earlier.instants[rows], len(rows) - 1), 0)])
+
+
 def stretches(series: Series) -> list[History]:
-    """Clean the whole of `series`, and return the histories between its opening jumps, oldest first."""
-    if not len(series.instants):
-        return []
-    cleaned = _clean(series, _has_volume(series))
-    bounds = [0, *cleaned.jumps, len(cleaned.rows)]
+    """Clean the whole of `series`, and return the histories between its breaks, oldest first."""
+    cleaned = clean_series(series)
+    bounds = [0, *sorted(cleaned.breaks), len(cleaned.rows)]
     return [cleaned.history(start, stop) for start, stop in pairwise(bounds) if stop > start]
 
 
-class _CleanedSeries(NamedTuple):
-    """A series after the rules. `repaired`, `adjusted` and `jumps` are positions among the rows that are kept.
+def why_too_short(history: History, zone: str | None) -> str:
+    """Return why a `history` on the clock of `zone` has fewer bars than a forecast needs, and what may help."""
+    found, changes = f"only {plural(len(history.instants), 'bar')}", history.changes
+    if history.starts_after:
+        when = format_instant(history.instants[0], zone)
+        remedy = "if it is a split, give adjusted prices" if changes.jump else "if the times are wrong, correct them"
+        return (
+            f"{found} since {history.starts_after} at {when}, and {MIN_BARS} are needed: "
+            f"{remedy}; if not, turn `clean` off"
+        )
+    if dropped := changes.bad_bars + changes.halted_bars:
+        found += f" once {dropped} bad or halted are dropped"
+    return f"{found}, and {MIN_BARS} are needed"
+
+
+class CleanedSeries(NamedTuple):
+    """A series after the rules. A *row* is a position in the series as given, and a *bar* one among those kept.
 
     Attributes:
-        series: the series as given.
-        rows: its rows that are kept.
-        columns: [6, rows], repaired and adjusted.
-        bad: its rows that were dropped as bad. The other missing rows were filler.
-        repaired: the bars whose high or low was corrected.
-        adjusted: the first bar after each split or dividend.
-        jumps: the bars that open with a jump.
+        given_rows: the number of rows as given.
+        rows: the row of each bar.
+        traded: the bars, repaired but not adjusted.
+        columns: their values [6, bars] on the basis of the last bar.
+        bad: the rows that were dropped as bad.
+        merged: the rows that were merged into the bar before them. The other missing rows were filler.
+        repaired: the rows whose high or low was corrected.
+        adjustments: the splits and dividends.
+        holes: the bars that follow a hole.
+        breaks: by the first bar after each.
     """
 
-    series: Series
+    given_rows: int
     rows: np.ndarray
+    traded: Series
     columns: np.ndarray
     bad: np.ndarray
+    merged: list[int]
     repaired: np.ndarray
-    adjusted: np.ndarray
-    jumps: list[int]
+    adjustments: list[Adjustment]
+    holes: list[int]
+    breaks: dict[int, Break]
 
-    def jump_at(self, bar: int) -> float:
-        """Return the opening jump of a kept `bar`, as a fraction of the close before it."""
-        return float(self.columns[OPEN, bar] / self.columns[CLOSE, bar - 1] - 1)
-
-    def jump_warning(self, bar: int) -> str:
-        """Return the warning for a history that includes the opening jump of a kept `bar`."""
-        return f"a bar opened {self.jump_at(bar):+.0%} from the close before it: if that is a split, apply its ratio"
+    def warning(self, bar: int) -> str:
+        """Return the warning for a history that includes the break before `bar`."""
+        cause, remedy, _ = self.breaks[bar]
+        return f"{cause}: {remedy}"
 
     def history(self, start: int, stop: int, fill: bool = True) -> History:
-        """Return the kept bars `start:stop`, with what was changed among them. `fill` fills unknown volumes."""
+        """Return the bars `start:stop`, with what was changed among them. `fill` fills unknown volumes."""
         first_row = int(self.rows[start]) if start else 0
-        end_row = int(self.rows[stop]) if stop < len(self.rows) else len(self.series.instants)
-        dropped = (end_row - first_row) - (stop - start)
-        bad = _count_between(self.bad, first_row, end_row)
-        columns = self.columns[:, start:stop].copy()
+        end_row = int(self.rows[stop]) if stop < len(self.rows) else self.given_rows
+        bad, merged = (_count_between(rows, first_row, end_row) for rows in (self.bad, self.merged))
+        adjustments = [one for one in self.adjustments if start < one.bar < stop]
+        bonus_issues = sum(one.price_limit > 0 for one in adjustments)
+        cause, _, jump = self.breaks.get(start, Break("", ""))
+        values = self.columns[:, start:stop].copy().T
         changes = Changes(
             bad_bars=bad,
-            halted_bars=dropped - bad,
-            repaired_bars=_count_between(self.repaired, start, stop),
-            filled_volumes=fill_volumes(columns.T) if fill else 0,
-            adjustments=_count_between(self.adjusted, start + 1, stop),
-            jump=self.jump_at(start) if start in self.jumps else 0.0,
+            halted_bars=(end_row - first_row) - (stop - start) - bad - merged,
+            repaired_bars=_count_between(self.repaired, first_row, end_row),
+            filled_volumes=fill_volumes(values) if fill else 0,
+            adjustments=len(adjustments) - bonus_issues,
+            jump=jump,
+            bonus_issues=bonus_issues,
+            merged_rows=merged,
+            holes=_count_between(self.holes, start + 1, stop),
         )
-        return History(self.series.instants[self.rows[start:stop]], columns.T, changes)
+        is_unfinished = end_row == self.given_rows and end_row - 1 in self.merged
+        return History(self.traded.instants[start:stop], values, changes, "", False, cause, is_unfinished)
 
 
-def _count_between(positions: np.ndarray, start: int, stop: int) -> int:
-    return int(np.count_nonzero((positions >= start) & (positions < stop))) if len(positions) else 0
+def _count_between(positions: Iterable[int], start: int, stop: int) -> int:
+    return sum(start <= position < stop for position in positions)
 
 
-def _has_volume(series: Series) -> bool:
-    volume = series.columns[VOLUME]
-    # The latest bars nearly always answer, which saves a pass over a long series.
-    return bool(volume[-1] > 0 or (volume[-_NEIGHBOURS:] > 0).any() or (volume > 0).any())
+def clean_series(series: Series, is_real: MoveCheck | None = None) -> CleanedSeries:
+    """Apply every rule to the whole of `series`.
 
+    Args:
+        series: the bars as given.
+        is_real: saves a move that would be taken for a bad tick. Studies have evidence that a forecast lacks.
 
-def _clean(series: Series, has_volume: bool) -> _CleanedSeries:
-    """Apply every rule. `has_volume` is of the whole series, of which this may be only the end."""
+    Returns:
+        The bars that are kept, and all that was found.
+    """
     columns = np.array(series.columns, np.float64)
     highs, lows = columns[:4].max(0), columns[:4].min(0)
     repaired = (highs != columns[HIGH]) | (lows != columns[LOW])
     columns[HIGH], columns[LOW] = highs, lows
+    bad = has_zero_price(lows)
+    bars = _Bars(series._replace(columns=columns), np.flatnonzero(~(bad | is_filler(columns))))
 
-    # Zero is a real price only in a series that also has negative prices.
-    bad = lows == 0 if lows.min() == 0 else np.zeros(len(lows), bool)
-    rows = np.flatnonzero(~(bad | is_filler(columns)) if has_volume else ~bad)
-    if len(rows) < len(lows):
-        columns = columns[:, rows]
+    # Times are judged before bad ticks are dropped, so that dropping them makes no hole.
+    hole_instants, breaks_by_instant = _judge_times(bars)
+    merged = _merge_early_rows(bars)
+    suspects = bars.suspects()
+    if len(bars.rows) - 1 in suspects:
+        repaired[bars.rows[-1]] |= trim_last_wicks(bars.columns, suspects[len(bars.rows) - 1])
+    ticks = isolated_ticks(bars.columns, suspects, lambda bar: is_real is not None and is_real(bars.series, bar))
+    bad[bars.drop(ticks)] = True
 
-    limit = jump_limit(bar_size(series.instants))
-    adjusted = rows[:0]
-    jumps = []
-    suspects = _suspects(columns, limit)
-    if suspects:
-        repaired[rows[-1]] |= _trim_last_wicks(columns, limit)
-        ticks = _isolated_ticks(columns, suspects, limit)
-        bad[rows[ticks]] = True
-        rows, columns = np.delete(rows, ticks), np.delete(columns, ticks, axis=1)
+    instants, columns = bars.series.instants, bars.columns
+    follows_bad = np.diff(bad.cumsum()[bars.rows], prepend=0) > 0
+    factor_changes, falls = bars.flagged(screening.FACTOR), bars.flagged(screening.FALL)
+    adjustments = find_adjustments(bars.series, columns, factor_changes, falls, follows_bad)
+    if adjustments:
+        columns = rescaled(columns, price_factors(adjustments, len(instants)))
 
-    factors = _split_factors(series, rows, bad)
-    if factors is not None:
-        columns[:4] *= factors
-        columns[VOLUME] /= factors
-        adjusted = np.flatnonzero(np.abs(factors[1:] / factors[:-1] - 1) > _REPORTED_ADJUSTMENT) + 1
-    if suspects or factors is not None:
-        jumps = [bar for bar in _suspects(columns, limit) if _opens_with_jump(columns, bar, limit)]
-    return _CleanedSeries(series, rows, columns, np.flatnonzero(bad), np.flatnonzero(repaired[rows]), adjusted, jumps)
-
-
-def _suspects(columns: np.ndarray, limit: float) -> list[int]:
-    """Return the bars that go far from the previous close. There are few, so the slow rules can loop over them."""
-    if columns.shape[1] < 2:
-        return []
-    # The first bar has no previous close, so it is compared with the next open.
-    reference = np.concatenate([columns[OPEN, 1:2], columns[CLOSE, :-1]])
-    distance = np.maximum(columns[HIGH] - reference, reference - columns[LOW])
-    return np.flatnonzero(distance > limit * np.abs(reference)).tolist()
-
-
-def _usual_move(columns: np.ndarray, bar: int) -> tuple[float, bool]:
-    """Return the median move of the bars before `bar`, and whether all their prices are positive.
-
-    Near the start of the series, its first bars are used instead.
-    """
-    near = columns[:, max(bar - _NEIGHBOURS, 0) : bar] if bar >= _NEIGHBOURS // 4 else columns[:, : _NEIGHBOURS + 1]
-    moves = np.sort(np.maximum(near[HIGH, 1:] - near[LOW, 1:], np.abs(near[CLOSE, 1:] - near[CLOSE, :-1])))
-    moves = moves[moves > 0]
-    median = float(moves[(len(moves) - 1) // 2]) if len(moves) else 0.0
-    return median, bool(near[LOW].min() > 0)
+    breaks = {}
+    for bar in {*bars.flagged(screening.FAR), *(one.bar for one in adjustments)}:
+        if opens_with_jump(columns, bar, jump_limit(instants, bar)):
+            jump = float(columns[OPEN, bar] / columns[CLOSE, bar - 1] - 1)
+            breaks[bar] = Break(f"an opening jump of {jump:+.0%}", "if that is a split, apply its ratio", jump)
+    for instant, found in breaks_by_instant.items():
+        if (bar := int(instants.searchsorted(instant))) < len(instants):
+            breaks[bar] = found._replace(jump=breaks[bar].jump) if bar in breaks else found
+    holes = instants.searchsorted(hole_instants).tolist()
+    repaired_rows = bars.rows[repaired[bars.rows]]
+    return CleanedSeries(
+        len(lows),
+        bars.rows,
+        bars.series,
+        columns,
+        np.flatnonzero(bad),
+        merged,
+        repaired_rows,
+        adjustments,
+        holes,
+        breaks,
+    )
 
 
-def _opens_with_jump(columns: np.ndarray, bar: int, limit: float) -> bool:
-    before, after = columns[CLOSE, bar - 1], columns[OPEN, bar]
-    if bar == 0 or min(before, after) <= 0 or abs(after - before) <= limit * before:
-        return False
-    move, positive = _usual_move(columns, bar)
-    return positive and abs(after - before) > _JUMP_MOVES * move
+class _Bars:
+    """The `rows` of a series that are still kept, with their flags. Its `columns` may be changed in place."""
+
+    def __init__(self, series: Series, rows: np.ndarray) -> None:
+        self.rows = rows
+        self._keep(series, rows)
+
+    def _keep(self, series: Series, positions: np.ndarray) -> None:
+        self.series = series if len(positions) == len(series.instants) else series.take(positions)
+        self.columns = np.asarray(self.series.columns)
+        self._flags = flag_bars(self.series)
+
+    def drop(self, bars: list[int]) -> np.ndarray:
+        """Drop these `bars`, and return their rows."""
+        dropped = self.rows[bars]
+        if bars:
+            positions = np.delete(np.arange(len(self.rows)), bars)
+            self.rows = self.rows[positions]
+            self._keep(self.series, positions)
+        return dropped
+
+    def flagged(self, flag: int) -> list[int]:
+        """Return the bars that have `flag`."""
+        return np.flatnonzero(self._flags & flag).tolist()
+
+    def suspects(self) -> dict[int, float]:
+        """Return the bars that go further from the close before them than their jump limit, each with that limit."""
+        suspects = {}
+        for bar in self.flagged(screening.FAR):
+            limit = jump_limit(self.series.instants, bar)
+            reference = self.columns[CLOSE, bar - 1] if bar else self.columns[OPEN, 1]
+            if max(self.columns[HIGH, bar] - reference, reference - self.columns[LOW, bar]) > limit * abs(reference):
+                suspects[bar] = limit
+        return suspects
 
 
-def _is_outlier(price: float, reference: float, move: float, positive: bool, limit: float) -> bool:
-    """Return whether `price` is too far from `reference` to have been traded, even for a moment."""
-    if abs(price - reference) <= max(limit * abs(reference), _JUMP_MOVES * move):
-        return False
-    if positive and price > 0 and reference > 0:
-        allowed = max(_WICK_MOVES * move / reference, _WICK_JUMPS * limit)
-        return abs(np.log(price / reference)) > min(allowed, np.log(_WICK_FACTOR))
-    return price == 0 or abs(price - reference) > _WICK_MOVES * move
+def _judge_times(bars: _Bars) -> tuple[list[int], dict[int, Break]]:
+    """Return the instants of the bars that follow a hole, and the breaks in time by the instant that follows each."""
+    instants = bars.series.instants
+    breaks = {}
+    holes = bars.flagged(screening.HOLE)
+    for bar in holes:
+        if missing_bars(instants, bar) >= LONG_HOLE:
+            cause = f"a hole of {duration(int(instants[bar] - instants[bar - 1]))}"
+            breaks[int(instants[bar])] = Break(cause, "add the missing bars, or take back one with a wrong time")
+    starts = {bar: _first_finer_bar(bars, bar) for bar in bars.flagged(screening.FINER)}
+    starts |= {bar: bar - 1 for bar in bars.flagged(screening.COARSER)}
+    for bar, start in starts.items():
+        old_size, new_size = bar_size(instants[:bar]), int(np.diff(instants[bar - 1 : bar + 2]).min())
+        cause = f"a change from bars of {duration(old_size)} to bars of {duration(new_size)}"
+        breaks[int(instants[start])] = Break(cause, "give bars of one size")
+    return instants[holes].tolist(), breaks
 
 
-def _isolated_ticks(columns: np.ndarray, suspects: list[int], limit: float) -> list[int]:
-    """Return the bars spoilt by a bad tick: they leave the price, which then goes on from where it was."""
-    count = columns.shape[1]
-    ticks: list[int] = []
-    for start in suspects:
-        if ticks and start <= ticks[-1]:
-            continue
-        last_good = start - 1  # This is -1 if no good bar comes before.
-        while last_good in ticks[-_NEIGHBOURS:]:
-            last_good -= 1
-        move, positive = _usual_move(columns, start)
-        if last_good >= 0:
-            distance = np.abs(columns[HIGH : LOW + 1, start] - columns[CLOSE, last_good]).max()
-            if distance <= _JUMP_MOVES * move:
-                continue  # In a spread that trades near zero, even a usual move is large in relative terms.
-
-        # Look for the first bar that opens back at the old price.
-        for stop in range(start + 1, min(start + _LONGEST_TICK + 1, count)):
-            after = columns[OPEN, stop]
-            before = columns[CLOSE, last_good] if last_good >= 0 else after
-            if abs(after - before) > max(limit * abs(before), _JUMP_MOVES * move):
-                continue
-            # The first bar has no close before it, so it is a tick only if the bars after it agree with each other.
-            if last_good < 0 and (stop > 1 or 2 in suspects[:3] or abs(columns[CLOSE, 1] - after) > limit * abs(after)):
-                break
-            top, bottom = max(before, after), min(before, after)
-            all_outliers = all(
-                (high > top and _is_outlier(high, top, move, positive, limit))
-                or (low < bottom and _is_outlier(low, bottom, move, positive, limit))
-                for high, low in columns[HIGH : LOW + 1, start:stop].T
-            )
-            jumps_away_and_back = (
-                last_good == start - 1
-                and _opens_with_jump(columns, start, limit)
-                and _opens_with_jump(columns, stop, limit)
-            )
-            if all_outliers or jumps_away_and_back:
-                ticks.extend(range(start, stop))
-            break
-    return ticks
+def _first_finer_bar(bars: _Bars, bar: int) -> int:
+    """Return the first bar of the smaller size, given the `bar` that follows the first short gap."""
+    first_gap, second_gap = np.diff(bars.series.instants[bar - 1 : bar + 2])
+    ranges = bars.columns[HIGH, bar - 1 : bar + 2] - bars.columns[LOW, bar - 1 : bar + 2]
+    is_larger = first_gap > 1.5 * second_gap or ranges[0] > _RANGE_OF_LARGER_BAR * ranges[1:].max()
+    return bar if is_larger else bar - 1
 
 
-def _trim_last_wicks(columns: np.ndarray, limit: float) -> bool:
-    """Cut outlying wicks off the last bar in place, and return whether there were any.
-
-    Dropping that bar would lose the close that the forecast starts from.
-    """
-    move, positive = _usual_move(columns, columns.shape[1] - 1)
-    body = columns[[OPEN, CLOSE], -1]
-    trimmed = False
-    for wick, body_end in ((HIGH, body.max()), (LOW, body.min())):
-        if _is_outlier(columns[wick, -1], body_end, move, positive, limit):
-            columns[wick, -1] = body_end
-            trimmed = True
-    return trimmed
-
-
-def _split_factors(series: Series, rows: np.ndarray, bad: np.ndarray) -> np.ndarray | None:
-    """Return the factors that put the prices of `rows` on the last row's basis, or None if the data gives none."""
-    closes = series.columns[CLOSE]
-    if series.adj_close is not None:
-        known = rows[(series.adj_close[rows] > 0) & (closes[rows] > 0)]
-        if len(known):
-            # A row with no adjusted close takes the factor of the next row that has one.
-            nearest = known[np.minimum(known.searchsorted(rows), len(known) - 1)]
-            factors = series.adj_close[nearest] / closes[nearest]
-            return factors / factors[-1]
-    if series.pre_close is not None and len(rows):
-        known = (series.pre_close[1:] > 0) & (closes[:-1] > 0) & ~bad[:-1]
-        ratios = np.divide(series.pre_close[1:], closes[:-1], out=np.ones(len(known)), where=known)
-        unchanged = np.abs(ratios - 1) < 1e-6
-        # Intraday files repeat yesterday's close on every bar, which says nothing of the bar before.
-        repeated = series.pre_close[1:] == series.pre_close[:-1]
-        if unchanged.mean() > 0.5 and (repeated & ~unchanged).mean() <= 0.05:
-            ratios[unchanged] = 1
-            # A bar's factor is the product of the ratios of all later bars.
-            factors = np.append(np.cumprod(ratios[::-1])[::-1], 1.0)[rows]
-            return factors / factors[-1]
-    return None
+def _merge_early_rows(bars: _Bars) -> list[int]:
+    """Merge each row that is inside the period of the bar before it into that bar, and return those rows."""
+    series, columns = bars.series, bars.columns
+    early = [bar for bar in bars.flagged(screening.EARLY) if is_inside_previous_bar(series.instants, bar, series.zone)]
+    for bar in reversed(early):
+        whole, part = columns[:, bar - 1], columns[:, bar]
+        whole[HIGH], whole[LOW] = max(whole[HIGH], part[HIGH]), min(whole[LOW], part[LOW])
+        whole[CLOSE] = part[CLOSE]
+        # A second row of one day repeats that day's volume. In a bar of another size, it adds the latest trades.
+        is_daily = abs(bar_size(series.instants[:bar]) - SHORTEST_DAY) <= HOUR
+        whole[VOLUME:] = np.fmax(whole[VOLUME:], part[VOLUME:] if is_daily else whole[VOLUME:] + part[VOLUME:])
+    if early and series.adj_close is not None:
+        adj_close = series.adj_close.copy()
+        for bar in reversed(early):
+            adj_close[bar - 1] = adj_close[bar]
+        bars.series = series._replace(adj_close=adj_close)
+    return bars.drop(early).tolist()

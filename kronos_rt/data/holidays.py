@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from kronos_rt.data.clock import DAY, format_instant, to_wall
+from kronos_rt.data.clock import DAY, EPOCH_WEEKDAY, WEEK, format_instant, to_wall
 from kronos_rt.errors import OptionError
 
 _DECADE = 3650 * DAY
@@ -18,12 +18,13 @@ class Exchange:
     Attributes:
         name: the exchange's code, as the user wrote it.
         zone: its time zone.
-        sessions: its trading weekdays and holidays, for NumPy's business-day functions.
-        holidays: the dates that would trade in an ordinary week, and don't.
+        sessions: the weekdays on which it has ever traded, and its holidays, for NumPy's business-day functions.
+        holidays: the dates on those weekdays that don't trade.
         days: the dates that trade.
         hours: [days, 4], the open, the start and end of the break, and the close, as times since the date's midnight.
         shortened_by: [days, 2], how much later than usual each date opens, and how much earlier it closes.
         end: the first instant that the calendar doesn't cover.
+        evening: how long before its date's midnight a session opens, as in a futures market; or 0.
     """
 
     name: str
@@ -34,6 +35,7 @@ class Exchange:
     hours: np.ndarray
     shortened_by: np.ndarray
     end: int
+    evening: int
 
     def check_covers(self, instant: int) -> None:
         """Raise an OptionError if the calendar ends before `instant`."""
@@ -71,7 +73,8 @@ class Exchange:
             walls: the wall times that bars would have in ordinary weeks.
             usual_times: the times of day of an ordinary week's bars.
         """
-        days, times = np.divmod(walls, DAY)
+        days, times = np.divmod(walls + self.evening, DAY)
+        usual_times = (usual_times + self.evening) % DAY
         rows = np.minimum(self.days.searchsorted(days), len(self.days) - 1)
         has_session = self.days[rows] == days
         late_open, early_close = np.where(has_session[:, None], self.shortened_by[rows], 0).T
@@ -88,13 +91,13 @@ class Exchange:
         row = int(self.days.searchsorted(walls[-1] // DAY))
         nearby_hours = self.hours[max(row - 10, 0) : row + 10]
         opens, break_start, break_end, closes = np.median(nearby_hours, axis=0).astype(np.int64)
-        seen = walls % DAY
-        times = np.arange(seen[-1] % size, DAY, size)
+        seen = (walls + self.evening) % DAY - self.evening
+        times = np.arange((seen[-1] + self.evening) % size, DAY, size) - self.evening
         labelled_by_end = seen[0] == opens + size or seen[-1] == closes
         starts = times - size if labelled_by_end else times
         in_session = ((starts >= opens) & (starts < break_start)) | ((starts >= break_end) & (starts < closes))
         midnights = np.flatnonzero(self.sessions.weekmask) * DAY
-        return (midnights[:, None] + np.union1d(times[in_session], seen)).ravel()
+        return np.unique((midnights[:, None] + np.union1d(times[in_session], seen)) % WEEK)
 
 
 def exchange(name: str, instant: int) -> Exchange:
@@ -119,10 +122,10 @@ def _load(name: str, decade: int) -> Exchange:
     import pandas as pd
 
     start, end = pd.Timestamp(decade * _DECADE - 1000 * DAY), pd.Timestamp((decade + 2) * _DECADE)
-    try:
-        calendar_class = type(exchange_calendars.get_calendar(name.upper()))
-    except exchange_calendars.errors.InvalidCalendarName:
-        raise OptionError(f"unknown calendar {name!r}: give an exchange's code, such as XNYS, XLON or XSHG") from None
+    known = {code.upper(): code for code in exchange_calendars.get_calendar_names()}
+    if name.upper() not in known:
+        raise OptionError(f"unknown calendar {name!r}: give an exchange's code, such as XNYS, XLON or XSHG")
+    calendar_class = type(exchange_calendars.get_calendar(known[name.upper()]))
     start = max(start, calendar_class.bound_min() or start)
     end = min(end, calendar_class.bound_max() or end)
     if start >= end:
@@ -139,7 +142,10 @@ def _load(name: str, decade: int) -> Exchange:
     usual = pd.DataFrame(hours).rolling(21, center=True, min_periods=1).median().to_numpy(np.int64)
     shortened_by = np.maximum(np.stack([hours[:, 0] - usual[:, 0], usual[:, 3] - hours[:, 3]], axis=1), 0)
 
+    # An exchange may have moved its weekend, so the calendar's own mask of weekdays is right only for some years.
+    weekdays = np.bincount((days + EPOCH_WEEKDAY) % 7, minlength=7) > 0
     dates = np.arange(days[0], days[-1] + 1)
-    holidays = np.setdiff1d(dates[np.is_busday(dates.view("M8[D]"), calendar.weekmask)], days)
-    sessions = np.busdaycalendar(calendar.weekmask, holidays.view("M8[D]"))
-    return Exchange(name, zone, sessions, holidays, days, hours, shortened_by, end.value + DAY)
+    holidays = np.setdiff1d(dates[np.is_busday(dates.view("M8[D]"), weekdays)], days)
+    sessions = np.busdaycalendar(weekdays, holidays.view("M8[D]"))
+    evening = max(-int(np.median(hours[:, 0])), 0)
+    return Exchange(name, zone, sessions, holidays, days, hours, shortened_by, end.value + DAY, evening)

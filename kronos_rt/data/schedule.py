@@ -5,8 +5,8 @@ from typing import Protocol
 
 import numpy as np
 
-from kronos_rt.data.cleaning import is_filler
 from kronos_rt.data.clock import DAY, EPOCH_WEEKDAY, HOUR, WEEK, bar_size, from_wall, to_wall
+from kronos_rt.data.filler import is_filler
 from kronos_rt.data.holidays import Exchange, exchange
 from kronos_rt.data.series import VOLUME, Series
 from kronos_rt.errors import DataError
@@ -206,7 +206,9 @@ def _daily_or_longer(instants: np.ndarray, size: int, zone: str | None, market: 
         return RegularSchedule(_mode(np.diff(days)) * DAY)
     if abs(size - WEEK) <= DAY:
         return _weekly(days, time, zone, market)
-    return WeeklySchedule(np.flatnonzero(_trading_weekdays(days)) * DAY + time, zone, days=1, exchange=market)
+    # The calendar may know of trading weekdays that the history has not shown, as when an exchange moves its weekend.
+    weekdays = market.sessions.weekmask if market else _trading_weekdays(days)
+    return WeeklySchedule(np.flatnonzero(weekdays) * DAY + time, zone, days=1, exchange=market)
 
 
 def _mode(values: np.ndarray) -> int:

@@ -46,15 +46,20 @@ def describe_cleaning(one: ForecastInput) -> str:
     changes = one.history.changes
     phrases = (
         (changes.bad_bars, "dropped {} (zero prices or isolated ticks)", "bad bar"),
-        (changes.halted_bars, "dropped {} (flat, with no volume)", "halted bar"),
+        (changes.halted_bars, "dropped {} (flat at the previous close, with no volume)", "halted bar"),
         (changes.repaired_bars, "repaired the high or low of {}", "bar"),
         (changes.filled_volumes, "filled {} with the median", "missing volume"),
         (changes.adjustments, "adjusted earlier prices for {} (splits or dividends)", "corporate action"),
+        (changes.bonus_issues, "adjusted earlier prices for {} (an open beyond the price limit)", "bonus issue"),
+        (changes.merged_rows, "merged {} into the bar of the same period", "live row"),
+        (changes.holes, "bars are missing in {} of the history", "hole"),
     )
     done = [phrase.format(plural(count, noun)) for count, phrase, noun in phrases if count]
-    if changes.jump:
+    if one.history.starts_after:
         start = format_instant(one.history.instants[0], one.zone)
-        done.append(f"the history starts at {start}, after an opening jump of {changes.jump:+.0%}")
+        done.append(f"the history starts at {start}, after {one.history.starts_after}")
+    if one.history.is_unfinished:
+        done.append(f"the last bar, at {format_instant(one.history.instants[-1], one.zone)}, may be unfinished")
     if one.history.is_shortened:
         done.append(f"the lookback is {len(one.history.instants)} bars, so that the model sees the recent prices")
     if missing := one.missing_bars:

@@ -7,16 +7,16 @@ import numpy as np
 import pandas as pd
 
 from kronos_rt.data.clock import DAY, bar_size, format_instant, from_wall, to_instant, to_wall
+from kronos_rt.data.price_limits import with_price_limits
 from kronos_rt.data.schedule import Schedule, infer_schedule, timetable_instants
 from kronos_rt.data.series import History, Series
+from kronos_rt.data.spacing import LONGEST_CLOSURE, is_unfinished, missing_bars
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.inputs import ForecastInput, LeftOut, forecast_history, make_input
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.io.readers.sheet import ReadOptions, to_column
 from kronos_rt.io.readers.table import Table
 from kronos_rt.io.readers.times import TimeReader, Times
-
-_LONGEST_CLOSURE = 14 * DAY
 
 
 class Selection(NamedTuple):
@@ -55,14 +55,19 @@ def select(table: Table, settings: Settings, as_of: Any = None, clean: bool = Tr
     """Return each symbol's `forecast_history` up to `as_of`, or its reason for having none."""
     cutoff = None if as_of is None else cutoff_instant(as_of, table.zone)
     selection = Selection([], [])
-    for i, whole in enumerate(table.series()):
-        series = whole if cutoff is None else whole.until(cutoff)
+    wholes = list(table.series())
+    universe = wholes if cutoff is None else [whole.until(cutoff) for whole in wholes]
+    for i, (whole, series) in enumerate(zip(wholes, with_price_limits(universe), strict=True)):
         try:
             if (fault := table.faults.get(i)) and (cutoff is None or fault.instant <= cutoff):
                 raise DataError(table.explain(fault))
             if cutoff is not None and len(whole.instants):
                 _check_reaches(whole, series, cutoff)
-            selection.usable.append((series, forecast_history(series, settings, clean)))
+            history = forecast_history(series, settings, clean)
+            _check_still_trades(series, history, cutoff)
+            if is_unfinished(history.instants, series.zone, cutoff):
+                history = history._replace(is_unfinished=True)
+            selection.usable.append((series, history))
         except DataError as error:
             selection.left_out.append(_left_out(series, str(error)))
     return selection
@@ -75,7 +80,7 @@ def _left_out(series: Series, reason: str) -> LeftOut:
 def is_long_before(instants: np.ndarray, instant: int) -> bool:
     """Return whether the bars at `instants` end longer before `instant` than any market stays closed."""
     silence = instant - int(instants[-1])
-    return silence > _LONGEST_CLOSURE and silence > 2 * bar_size(instants)
+    return silence > LONGEST_CLOSURE and silence > 2 * bar_size(instants)
 
 
 def _check_reaches(whole: Series, series: Series, cutoff: int) -> None:
@@ -87,10 +92,16 @@ def _check_reaches(whole: Series, series: Series, cutoff: int) -> None:
         )
 
 
+def _check_still_trades(series: Series, history: History, cutoff: int | None) -> None:
+    """Raise a DataError if nothing but filler or bad bars has come for longer than any market stays closed."""
+    if is_long_before(history.instants, int(series.instants[-1]) if cutoff is None else cutoff):
+        raise DataError(f"stale: nothing has traded since {format_instant(history.instants[-1], series.zone)}")
+
+
 def plan(
     selection: Selection, horizon: int, future: Times | None = None, calendar: str | None = None
 ) -> tuple[list[ForecastInput], list[LeftOut]]:
-    """Give each history its future timestamps, and leave out those that stop before the others do.
+    """Give each history its future timestamps, and leave out those that don't end when the others do.
 
     Args:
         selection: the histories.
@@ -105,7 +116,7 @@ def plan(
         OptionError: if `future` does not start after the last bar.
     """
     inputs, left_out = [], list(selection.left_out)
-    common = max((int(history.instants[-1]) for _, history in selection.usable), default=0)
+    common = _common_date([history.instants for _, history in selection.usable])
     shared: dict[int, tuple[np.ndarray, Schedule]] = {}  # most of a universe trades at the very same times
 
     def schedule(series: Series) -> Schedule:
@@ -117,20 +128,35 @@ def plan(
 
     for series, history in selection.usable:
         last = int(history.instants[-1])
-        if last < common and _is_stale(history.instants, schedule(series), common):
+        if last > common or (last < common and _is_stale(history.instants, schedule(series), common)):
             ends, others = (format_instant(instant, series.zone) for instant in (last, common))
-            reason = (
-                f"stale: the last traded bar is at {ends}, and others run to {others}; `as_of` sets an earlier date"
-            )
+            if last > common:
+                reason = f"the last bar, at {ends}, follows a hole, and others end at {others}: check its date"
+            else:
+                reason = (
+                    f"stale: the last traded bar is at {ends}, and others run to {others}; `as_of` sets an earlier date"
+                )
             left_out.append(_left_out(series, reason))
             continue
-        end = int(series.instants[-1])  # after any filler or bad bar that was dropped
+        end = history.next_bar_follows(series)
         instants = schedule(series).after(end, horizon) if future is None else _on_clock(future, series.zone)
         if instants[0] <= end:
             starts, ends = (format_instant(instant, series.zone) for instant in (instants[0], end))
             raise OptionError(f"future starts at {starts}, which is not after the last bar, at {ends}")
         inputs.append(make_input(series, history, instants))
     return inputs, left_out
+
+
+def _common_date(histories: list[np.ndarray]) -> int:
+    """Return the latest last bar among the instants of these `histories`, but not one whose date looks mistyped.
+
+    Such a bar is alone after a hole, and at least half of the histories don't end like that.
+    """
+    ends = [int(instants[-1]) for instants in histories]
+    if len(set(ends)) < 2:
+        return max(ends, default=0)
+    steady = [int(instants[-1]) for instants in histories if not missing_bars(instants, len(instants) - 1)]
+    return max(steady if 2 * len(steady) >= len(ends) else ends)
 
 
 def _is_stale(instants: np.ndarray, schedule: Schedule, common: int) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
@@ -11,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from kronos_rt.data.cleaning import is_filler
 from kronos_rt.data.clock import DAY, format_instant, to_instant
-from kronos_rt.data.series import MIN_BARS, VOLUME, Series
+from kronos_rt.data.filler import is_filler
+from kronos_rt.data.price_limits import infer_price_limits
+from kronos_rt.data.series import MIN_BARS, PriceLimits, Series
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import describe_size, same_size
 from kronos_rt.forecast.universe import cutoff_instant
 from kronos_rt.io.readers.reading import to_series
 from kronos_rt.io.readers.sheet import ReadOptions
-from kronos_rt.research.outcomes import Outcomes, find_outcomes, infer_price_limit
+from kronos_rt.research.outcomes import ClosedGap, Outcomes, find_outcomes
+from kronos_rt.research.splits import shared_moves
 
 _COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4")
 
@@ -118,13 +120,15 @@ def parse_time(name: str, when: Any, zone: str | None, start_of_day: bool = Fals
 class SymbolBars:
     """One symbol of a study. It is all that a worker needs, besides the model, to forecast and score that symbol.
 
-    `price_limit`, `clean` and `adjusted` are as in `StudyOptions`.
+    `price_limit`, `clean` and `adjusted` are as in `StudyOptions`. `shared` has the large moves that other symbols
+    made too, from `shared_moves`. The series' own `price_limits` hold only what was known at each date.
     """
 
     series: Series
     price_limit: float
     clean: bool
     adjusted: bool
+    shared: dict[int, float] = field(default_factory=dict)
 
     @property
     def name(self) -> str | None:
@@ -134,13 +138,9 @@ class SymbolBars:
     @cached_property
     def traded(self) -> np.ndarray:
         """The instants of its bars, without the filler bars of halts and closed hours."""
-        columns, instants = self.series.columns, self.series.instants
-        has_volume = (columns[VOLUME] > 0).any()
-        if self.clean and has_volume:
-            filler = is_filler(columns)
-            if filler.any():
-                return instants[~filler]
-        return instants
+        if self.clean and (filler := is_filler(self.series.columns)).any():
+            return self.series.instants[~filler]
+        return self.series.instants
 
     @cached_property
     def bar_size(self) -> int:
@@ -156,13 +156,18 @@ class SymbolBars:
     @cached_property
     def outcomes(self) -> Outcomes:
         """Its actual bars, adjusted for splits."""
-        return find_outcomes(self.series, self.price_limit, self.clean, self.adjusted)
+        series = self.series
+        if series.price_limits and not series.price_limits.is_stated:
+            # No forecast sees the outcomes, so they may use a limit that only later bars showed.
+            series = series._replace(price_limits=PriceLimits.always(self.price_limit, is_stated=False))
+        return find_outcomes(series, self.clean, self.adjusted, self.shared)
 
 
 class Market:
     """The symbols of a study, on one timeline.
 
-    `bars` are as for `read_universe`, and the other arguments as in `StudyOptions`.
+    `bars` are as for `read_universe`. `peers` is another market whose moves count as evidence too, as a study's
+    symbols do for its index. The other arguments are as in `StudyOptions`.
 
     Attributes:
         symbols: each symbol's bars.
@@ -176,7 +181,13 @@ class Market:
     """
 
     def __init__(
-        self, bars: Any, end: Any = None, price_limit: float | None = None, clean: bool = True, adjusted: bool = False
+        self,
+        bars: Any,
+        end: Any = None,
+        price_limit: float | None = None,
+        clean: bool = True,
+        adjusted: bool = False,
+        peers: "Market | None" = None,
     ) -> None:
         if price_limit is not None and not (isinstance(price_limit, Real) and 0 <= float(price_limit) < 0.45):
             raise OptionError(f"`price_limit` must be a fraction under 0.45, or 0 for none, not {price_limit!r}")
@@ -189,18 +200,24 @@ class Market:
             if not universe:
                 raise DataError(f"there are no bars up to `end`, {end}")
         self.clean, self.adjusted = bool(clean), bool(adjusted)
-        self.symbols = [SymbolBars(series, 0.0, self.clean, self.adjusted) for series in universe]
+        limits = (
+            infer_price_limits(universe) if price_limit is None else PriceLimits.always(price_limit, is_stated=True)
+        )
+        self.price_limit = float(limits.limits[-1]) if limits else 0.0
+        others = [symbol.series for symbol in peers.symbols] if peers else []
+        self.symbols = [
+            SymbolBars(series._replace(price_limits=limits), self.price_limit, self.clean, self.adjusted, shared)
+            for series, shared in zip(universe, shared_moves([*universe, *others]), strict=False)
+        ]
         self.timeline = np.unique(np.concatenate([symbol.traded for symbol in self.symbols]))
         # A symbol with only a few bars says little about the bar size.
         self._long_symbols = [symbol for symbol in self.symbols if len(symbol.traded) >= MIN_BARS] or self.symbols
         self.bar_size = int(np.quantile([symbol.bar_size for symbol in self._long_symbols], 0.5, method="lower"))
 
-        # The limit is set last, because whether to infer it depends on the bar size.
-        if price_limit is None:
-            price_limit = infer_price_limit(universe) if same_size(self.bar_size, DAY) else 0.0
-        self.price_limit = float(price_limit)
-        for symbol in self.symbols:
-            symbol.price_limit = self.price_limit
+    @property
+    def closed_gaps(self) -> list[ClosedGap]:
+        """The gaps of all symbols that were taken for splits, oldest first."""
+        return sorted((gap for symbol in self.symbols for gap in symbol.outcomes.gaps), key=lambda gap: gap.instant)
 
     def check_one_size(self) -> None:
         """Raise DataError if the symbols differ in bar size, which makes scores and portfolios meaningless."""

@@ -1,21 +1,18 @@
-"""What prices really did, adjusted so that a split is never a return. No forecast sees any of this."""
+"""What prices really did, adjusted so that a split is never a return, and a loss stays a loss. No forecast sees it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from kronos_rt.data.cleaning import stretches
-from kronos_rt.data.clock import HOUR
-from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN, VOLUME, Series
+from kronos_rt.data.adjustments import Adjustment, has_factor, price_factors, rescaled
+from kronos_rt.data.cleaning import CleanedSeries, clean_series
+from kronos_rt.data.series import HIGH, LOW, Series
+from kronos_rt.research.splits import MARKET_WIDE, SHARED, usual_split
 
 _NAT = np.iinfo(np.int64).min  # NumPy reads this instant as "not a time".
-_USUAL_LIMITS = (0.05, 0.07, 0.10, 0.15, 0.20, 0.30)
-_LIMIT_TOLERANCE = 0.002  # A gain this near the limit is at the limit, since limit prices are rounded to a tick.
-_PAST_LIMIT = 1.1  # A move of this many limits is more than rounding, even for a price of a hundred ticks.
-_WIDER_LIMIT_BARS = 250  # For this many bars, a rise past the limit shows that the symbol has a wider limit.
-_OVERNIGHT = 8 * HOUR
+_LARGEST_DIVIDEND = 0.05  # A smaller change of the data's own factor is applied, and not listed as a gap.
 
 
 class ActualBars(NamedTuple):
@@ -41,34 +38,54 @@ class ActualBars(NamedTuple):
         )
 
 
+class ClosedGap(NamedTuple):
+    """A gap between two bars that was taken for a split, and so is not a return.
+
+    Attributes:
+        symbol: the symbol, or None where the bars have no symbol column.
+        instant: the time of the bar that opens after the gap.
+        size: the return that was taken out, such as -0.5.
+        evidence: why it was taken for a split, in words.
+    """
+
+    symbol: str | None
+    instant: int
+    size: float
+    evidence: str
+
+
 @dataclass(eq=False)
 class Outcomes:
     """A series' clean bars, and the factors that adjust them for splits and dividends.
 
     Attributes:
-        series: the bars as they were given.
-        rows: the rows of `series` that traded. The arrays below have an entry for each.
-        instants: the times of those rows.
+        instants: the times of the bars that traded. The arrays below have an entry for each.
+        columns: their values [6, n], not adjusted.
         factors: a price times its bar's factor can be compared with any other such product.
-        splits: whether the bar opens after a gap that was taken for a split.
+        splits: whether the bar opens after a gap that was closed.
+        gaps: those gaps, oldest first.
     """
 
-    series: Series
-    rows: np.ndarray
     instants: np.ndarray
+    columns: np.ndarray
     factors: np.ndarray
     splits: np.ndarray
+    gaps: list[ClosedGap]
 
     def values(self, start: int = 0, stop: int | None = None, base_factor: float = 1.0) -> np.ndarray:
         """Return the adjusted bars [n, 6] from `start` to `stop`. A bar whose factor is `base_factor` is unchanged."""
-        bars = np.stack([column[self.rows[start:stop]] for column in self.series.columns], axis=1)
-        bars[:, HIGH], bars[:, LOW] = bars[:, :4].max(1), bars[:, :4].min(1)
         factors = self.factors[start:stop] / base_factor
         # Where nothing happened, rounding must not change the prices that were given.
         factors[np.abs(factors - 1) < 1e-12] = 1
-        bars[:, :4] *= factors[:, None]
-        bars[:, VOLUME] /= factors
-        return bars
+        return rescaled(self.columns[:, start:stop], factors).T
+
+    def with_gaps_as_returns(self) -> "Outcomes":
+        """Return the same bars with every one of `gaps` left open. Dividends are still adjusted for."""
+        closed = [
+            Adjustment(bar, 1 + gap.size) for bar, gap in zip(np.flatnonzero(self.splits), self.gaps, strict=True)
+        ]
+        factors = self.factors / price_factors(closed, len(self.instants))
+        return replace(self, factors=factors, splits=np.zeros_like(self.splits), gaps=[])
 
     def after(self, last_seen: int, cutoff: int, horizon: int) -> ActualBars:
         """Return the bars that followed a forecast's history.
@@ -85,89 +102,61 @@ class Outcomes:
         history_end, start = self.instants.searchsorted([last_seen, cutoff], "right").tolist()
         if not history_end or self.instants[history_end - 1] != last_seen:
             return ActualBars(instants, values, 0)
-        stop = min(start + horizon, len(self.rows))
+        stop = min(start + horizon, len(self.instants))
         instants[: stop - start] = self.instants[start:stop]
         values[: stop - start] = self.values(start, stop, self.factors[history_end - 1])
         return ActualBars(instants, values, int(self.splits[history_end:stop].sum()))
 
 
-def find_outcomes(series: Series, price_limit: float = 0.0, clean: bool = True, adjusted: bool = False) -> Outcomes:
-    """Clean a series, and adjust it by its own adj_close or pre_close.
+def find_outcomes(
+    series: Series, clean: bool = True, adjusted: bool = False, shared: Mapping[int, float] | None = None
+) -> Outcomes:
+    """Clean a series, and close the gaps that the evidence shows to be splits. Any other gap is a return.
 
-    Where it has neither, a gap too large for a market move is taken for a split, and is closed.
+    The evidence is the data's own adj_close or pre_close, an open beyond the price limit, or a `usual_split`.
 
     Args:
-        series: the bars.
-        price_limit: the market's daily limit, or 0. An open that is further below the last close is a split.
+        series: the bars, with their market's `price_limits` if those are known.
         clean: if false, every bar is taken as it is.
-        adjusted: the prices have no splits, so no gap is closed.
+        adjusted: the prices have no splits, so only the data's own factor closes a gap, and a dip is no bad tick.
+        shared: by instant, the share of other symbols that made a large move too, from `shared_moves`.
 
     Returns:
         The bars that traded, with their factors.
     """
-    parts = stretches(series) if clean else []
-    if not parts:
-        # Either cleaning is off and every row is kept, or cleaning has left nothing.
-        rows = np.arange(0 if clean else len(series.instants))
-        return Outcomes(series, rows, series.instants[rows], np.ones(len(rows)), np.zeros(len(rows), bool))
-    instants = np.concatenate([part.instants for part in parts])
-    bars = np.concatenate([part.values for part in parts])
-    rows = series.instants.searchsorted(instants)
-    given_closes = series.columns[CLOSE][rows]
-    factors = np.divide(bars[:, CLOSE], given_closes, out=np.ones(len(rows)), where=given_closes != 0)
+    if not clean:
+        columns, count = np.array(series.columns, np.float64), len(series.instants)
+        columns[HIGH], columns[LOW] = columns[:4].max(0), columns[:4].min(0)
+        return Outcomes(series.instants, columns, np.ones(count), np.zeros(count, bool), [])
+    shares = shared or {}
 
-    splits = np.zeros(len(rows), bool)
+    def is_real(traded: Series, bar: int) -> bool:
+        is_shared = shares.get(int(traded.instants[bar]), 0) >= SHARED
+        return adjusted or is_shared or has_factor(traded, np.asarray(traded.columns), bar)
+
+    cleaned = clean_series(series, is_real)
+    instants = cleaned.traded.instants
+    evidence = {one: "the data's own factor" for one in cleaned.adjustments if not one.price_limit}
     if not adjusted:
-        previous_closes = np.insert(bars[:-1, CLOSE], 0, bars[0, OPEN])
-        positive = (previous_closes > 0) & (bars[:, OPEN] > 0)
-        gaps = np.divide(bars[:, OPEN], previous_closes, out=np.ones(len(rows)), where=positive)
-        # Cleaning starts a new part at each jump.
-        splits[np.cumsum([len(part.instants) for part in parts[:-1]], dtype=int)] = True
-        if price_limit:
-            below_limit = _opens_below_limit(gaps, bars[:, HIGH], previous_closes, price_limit)
-            splits[1:] |= (np.diff(instants) >= _OVERNIGHT) & below_limit[1:]
-        splits &= ~_confirmed_moves(series, rows, gaps)
-        factors /= np.where(splits, gaps, 1).cumprod()
-    return Outcomes(series, rows, instants, factors, splits)
+        inferred = _inferred_splits(cleaned).items()
+        evidence |= {one: why for one, why in inferred if shares.get(int(instants[one.bar]), 0) < MARKET_WIDE}
+
+    listed = sorted(one for one in evidence if abs(one.ratio - 1) >= _LARGEST_DIVIDEND)
+    splits = np.zeros(len(instants), bool)
+    splits[[one.bar for one in listed]] = True
+    gaps = [ClosedGap(series.symbol, int(instants[one.bar]), one.ratio - 1, evidence[one]) for one in listed]
+    factors = price_factors(list(evidence), len(instants))
+    return Outcomes(instants, np.asarray(cleaned.traded.columns), factors, splits, gaps)
 
 
-def _opens_below_limit(gaps: np.ndarray, highs: np.ndarray, previous_closes: np.ndarray, limit: float) -> np.ndarray:
-    """Mark the bars that open below the lowest price allowed.
-
-    A symbol that has lately risen past the limit is listed on a board with twice that limit.
-    """
-    largest_move = _PAST_LIMIT * limit
-    rises_so_far = np.cumsum(highs > previous_closes * (1 + largest_move))
-    recent_rises = rises_so_far - np.pad(rises_so_far, (_WIDER_LIMIT_BARS, 0))[: len(rises_so_far)]
-    return gaps < 1 - np.where(recent_rises > 0, 2 * largest_move, largest_move)
-
-
-def _confirmed_moves(series: Series, rows: np.ndarray, gaps: np.ndarray) -> np.ndarray:
-    """Mark the gaps that remain after the data's own adjustments, and that are therefore real market moves."""
-    confirmed = np.zeros(len(rows), bool)
-    if series.adj_close is not None:
-        has_factor = series.adj_close[rows] > 0
-        confirmed[1:] = has_factor[1:] & has_factor[:-1]
-    if series.pre_close is not None:
-        reference = series.pre_close[rows]
-        move_from_reference = np.abs(series.columns[OPEN][rows] - reference)
-        confirmed |= (reference > 0) & (move_from_reference > reference * np.abs(gaps - 1) / 2)
-    return confirmed
-
-
-def infer_price_limit(universe: Sequence[Series]) -> float:
-    """Return the daily price limit that the daily bars of `universe` show, or 0 if they show none.
-
-    Under a limit, many bars close at their high with exactly that gain, and few gain slightly more.
-    """
-    gains, closed_at_high = [], []
-    for series in universe:
-        closes = series.columns[CLOSE]
-        large_rises = np.flatnonzero((closes[:-1] > 0) & (closes[1:] > 1.04 * closes[:-1])) + 1
-        gains.append(closes[large_rises] / closes[large_rises - 1] - 1)
-        closed_at_high.append(closes[large_rises] == series.columns[HIGH][large_rises])
-    excess = np.concatenate(gains) - np.array(_USUAL_LIMITS)[:, None]  # [limits, rises]
-    at_limit = ((np.abs(excess) <= _LIMIT_TOLERANCE) & np.concatenate(closed_at_high)).sum(1)
-    just_beyond = ((excess > _LIMIT_TOLERANCE) & (excess <= 0.02)).sum(1)
-    at_limit[(at_limit < 5) | (at_limit < 3 * just_beyond)] = 0
-    return _USUAL_LIMITS[at_limit.argmax()] if at_limit.any() else 0.0
+def _inferred_splits(cleaned: CleanedSeries) -> dict[Adjustment, str]:
+    """Return the splits that the data gives no factor for, each with its evidence in words."""
+    found = {
+        one: f"an open beyond the {one.price_limit:.0%} price limit" for one in cleaned.adjustments if one.price_limit
+    }
+    traded, columns = cleaned.traded, np.asarray(cleaned.traded.columns)
+    for bar, cut in cleaned.breaks.items():
+        if cut.jump and not has_factor(traded, columns, bar) and (shares := usual_split(traded, bar)):
+            ratio = f"{shares.numerator}-for-{shares.denominator}"
+            found[Adjustment(bar, float(1 / shares))] = f"a ratio of {ratio} that the volume bears out"
+    return found

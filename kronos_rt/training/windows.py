@@ -7,6 +7,7 @@ import numpy as np
 
 from kronos_rt.data.cleaning import stretches
 from kronos_rt.data.clock import format_instant, to_instant
+from kronos_rt.data.price_limits import with_price_limits
 from kronos_rt.data.scaling import normalise, statistics
 from kronos_rt.data.series import CLOSE, HIGH, LOW, MIN_BARS, OPEN, VOLUME, Series
 from kronos_rt.data.stamps import calendar_fields
@@ -65,7 +66,7 @@ class WindowSampler:
         values, stamps = [np.empty((0, 6))], [np.empty((0, 5), np.int8)]
         spans = []
         rows = 0
-        for one in series:
+        for one in with_price_limits(series):
             for instants, bars in _moving_stretches(one):
                 first_target = lookback
                 if since is not None:

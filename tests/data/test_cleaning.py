@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from kronos_rt.data.cleaning import recent_history, stretches
+from kronos_rt.data.cleaning import first_row_needed, recent_history, stretches
 from kronos_rt.data.series import Changes
 from kronos_rt.io.readers.reading import to_series
 from tests.data.bars import PRICES, known_bars
@@ -141,7 +142,13 @@ def test_a_halts_filler_is_dropped_and_the_lookback_reaches_past_it(start, stop)
     bars.loc[start:stop, PRICES], bars.loc[start:stop, "volume"] = bars.loc[start - 1, "close"], 0
     history = cleaned(bars, 120)
     np.testing.assert_array_equal(history.values, bars[bars["volume"] > 0][VALUES].tail(120))
-    assert history.changes == Changes(halted_bars=stop - start + 1)
+    assert history.changes == Changes(halted_bars=stop - start + 1, holes=int(stop < 399))
+
+
+def test_a_halt_longer_than_the_rules_look_back_is_still_filler():
+    bars = known_bars(2000)
+    bars.loc[100:, PRICES], bars.loc[100:, "volume"] = bars.loc[99, "close"], 0
+    np.testing.assert_array_equal(cleaned(bars, 50).values, bars[VALUES][50:100])
 
 
 def test_flat_bars_stay_in_a_series_without_volume():
@@ -174,16 +181,116 @@ def test_the_recent_history_is_the_end_of_the_last_stretch():
         np.testing.assert_array_equal(recent_history(past, 64).values, stretches(past)[-1].values[-64:])
 
 
+def test_bars_locked_at_a_new_price_are_no_halt():
+    bars = known_bars(100)
+    for row in range(96, 100):
+        bars.loc[row, PRICES] = round(0.9 * bars.loc[row - 1, "close"], 2)
+    for volume in (0, np.nan):
+        bars.loc[96:, "volume"] = volume
+        np.testing.assert_array_equal(cleaned(bars).values[:, :4], bars[PRICES])
+
+
+def test_a_flat_bar_with_an_unknown_volume_is_no_filler():
+    bars = known_bars(100)
+    bars.loc[50, PRICES], bars.loc[50, "volume"] = bars.loc[49, "close"], np.nan
+    assert cleaned(bars).changes == Changes(filled_volumes=1)
+
+
+@pytest.mark.parametrize("price", [0.0001, 500])
+def test_a_stray_bar_is_found_where_usual_moves_are_as_large_as_the_price(price):
+    bars = known_bars(60)
+    prices = np.random.default_rng(0).integers(1, 4, (60, 4)).astype(float)
+    bars[PRICES] = np.column_stack([prices[:, 0], prices.max(1), prices.min(1), prices[:, 3]])
+    assert cleaned(bars).changes == Changes()
+    bars.loc[40, PRICES] = price
+    np.testing.assert_array_equal(cleaned(bars).values, bars[VALUES].drop(40))
+    assert cleaned(bars[:41]).starts_after.startswith("an opening jump")
+
+
+@pytest.mark.parametrize("price", [1500, 2])
+def test_the_rounding_of_adj_close_rescales_nothing(price):
+    bars = known_bars(200, price=price)
+    adj_close = (0.83 * bars["close"]).round(2).mask(bars.index % 7 == 3)
+    history = cleaned(bars.assign(adj_close=adj_close))
+    np.testing.assert_array_equal(history.values, bars[VALUES])
+    assert history.changes == Changes()
+
+
+def test_a_split_counts_once_when_both_columns_show_it_at_different_rows():
+    bars = known_bars(200)
+    quoted = unadjusted(bars, 150, 2).assign(adj_close=bars["close"], pre_close=np.nan)
+    quoted.loc[148:155, "adj_close"], quoted.loc[150, "pre_close"] = np.nan, bars.loc[149, "close"]
+    np.testing.assert_allclose(cleaned(quoted).values, bars[VALUES], rtol=1e-12)
+
+
+def test_a_factor_that_the_prices_already_include_is_not_applied_again():
+    bars = known_bars(200)
+    history = cleaned(bars.assign(adj_factor=np.where(bars.index < 150, 1, 2)))
+    np.testing.assert_array_equal(history.values, bars[VALUES])
+
+
+def test_clean_bars_are_not_copied_for_a_stream():
+    (series,) = to_series(known_bars(300))
+    series = series._replace(columns=np.array(series.columns))
+    assert np.shares_memory(recent_history(series, 100, fill=False).values, series.columns)
+
+
+def eventful(freq, seed):
+    """Bars with filler, bad ticks, holes, dividends, a rounded adj_close with gaps, and a jump."""
+    rng = np.random.default_rng(seed)
+    bars = unadjusted(known_bars(1500, seed, freq=freq), 1200, 3)
+    factors = np.cumprod(np.where(rng.random(1500) < 0.01, 1.02, 1))
+    bars["adj_close"] = (bars["close"] * factors).round(2).mask(rng.random(1500) < 0.1)
+    for start in rng.integers(1, 1400, 6):
+        rows = slice(start, start + rng.integers(1, 40))
+        bars.loc[rows, PRICES], bars.loc[rows, ["volume", "adj_close"]] = bars.loc[start - 1, "close"], (0, np.nan)
+    bars.loc[rng.choice(bars.index[bars["volume"] > 0], 5), "high"] *= 10
+    return to_series(pd.concat([bars[:900], bars[910:1050], bars[1190:]]))[0]
+
+
+@pytest.mark.parametrize(("freq", "seed"), [("5min", 0), ("h", 1), ("B", 2)])
+def test_a_history_depends_on_neither_the_start_of_the_series_nor_its_filler(freq, seed):
+    series = eventful(freq, seed)
+    for end in range(500, len(series.instants), 17):
+        past = series.cut(0, end)
+        history = recent_history(past, 64, fill=False, span_breaks=True)
+        trimmed = past.cut(first_row_needed(past, history), None)
+        assert end < 700 or len(trimmed.instants) < 600
+        for other in (trimmed, trimmed.take(trimmed.columns[4] > 0)):
+            again = recent_history(other, 64, fill=False, span_breaks=True)
+            np.testing.assert_array_equal(again.instants, history.instants)
+            np.testing.assert_array_equal(again.values, history.values)
+            assert again[3:] == history[3:]
+            assert again.changes._replace(halted_bars=0) == history.changes._replace(halted_bars=0)
+        plain = recent_history(past, 64)
+        np.testing.assert_array_equal(plain.values, stretches(past)[-1].values[-64:])
+
+
+def test_an_ordinary_bar_leaves_the_earlier_rows_the_same_to_the_bit():
+    bars = known_bars(300)
+    adj_close = (bars["close"] * np.where(bars.index < 150, 0.81, 0.83)).round(2).mask(bars.index % 5 == 0)
+    (series,) = to_series(bars.assign(adj_close=adj_close))
+    for end in range(160, 300):
+        before, after = (recent_history(series.cut(0, stop), 100, fill=False) for stop in (end, end + 1))
+        np.testing.assert_array_equal(before.values[1:], after.values[:-1])
+
+
 def test_the_rules_take_little_from_real_markets(test_data):
-    bars = dropped = jumps = 0
+    bars = dropped = breaks = bonus_issues = 0
+    holes = {}
     for path in (test_data / "corpus").glob("*.parquet"):
         for series in to_series(path):
             kept = stretches(series)
             bars += len(series.instants)
             dropped += len(series.instants) - sum(len(stretch.instants) for stretch in kept)
-            jumps += len(kept) - 1
+            breaks += len(kept) - 1
+            bonus_issues += sum(stretch.changes.bonus_issues for stretch in kept)
+            holes[path.stem] = holes.get(path.stem, 0) + sum(stretch.changes.holes for stretch in kept)
     assert bars > 1_300_000
-    assert (dropped, jumps) == (0, 60)
+    # Three more of the 156 bonus issues come at the end of a long suspension, where the history starts anyway.
+    assert (dropped, breaks, bonus_issues) == (0, 18, 153)
+    assert holes["fx_mt5_1h"] == holes["cn_600977_5m"] == holes["us_stocks_1d"] == holes["crypto_binance_5m"] == 0
+    assert holes["us_stocks_5m"] <= 3
 
 
 def test_a_streams_pieces_need_no_pandas():

@@ -94,7 +94,8 @@ def test_holidays_and_missing_bars_in_the_history_do_not_recur():
 def test_the_filler_of_closed_hours_is_no_part_of_the_timetable():
     bars = known_bars(24 * 26, freq="h", start="2024-01-01")
     weekend = bars["timestamp"].dt.day_of_week >= 5
-    bars.loc[weekend, PRICES], bars.loc[weekend, "volume"] = 1500, 0
+    bars[PRICES] = bars[PRICES].mask(weekend, bars["close"].mask(weekend).ffill(), axis=0)
+    bars.loc[weekend, "volume"] = 0
     known = timetable_instants(to_series(bars)[0])
     assert format_instant(infer_schedule(known).after(known[-1], 1)[0], None) == "2024-01-29T00:00:00"
 
@@ -115,6 +116,20 @@ def test_a_calendar_adds_holidays_and_half_days(zone):
 def test_a_calendar_reads_daily_epochs_on_the_exchanges_clock():
     days = exchange_calendars.get_calendar("XHKG", start="2023-01-01", end="2023-12-31").sessions
     assert is_suffix(days.tz_localize("Asia/Hong_Kong").tz_convert("UTC"), 50, 150, "XHKG")
+
+
+@pytest.mark.parametrize(("start", "end"), [("2024-01-01", "2024-12-31"), ("2025-09-01", "2026-04-30")])
+def test_a_calendar_has_the_weekend_of_each_year(start, end):
+    days = exchange_calendars.get_calendar("XTAE", start=start, end=end).sessions
+    assert is_suffix(days, 40, 100, "XTAE")
+
+
+@pytest.mark.parametrize("name", ["us_futures", "US_FUTURES"])
+def test_a_futures_session_begins_on_the_evening_before(name):
+    futures = exchange_calendars.get_calendar("us_futures", start="2023-10-01", end="2024-04-30")
+    assert is_suffix(futures.sessions, 30, 100, name)
+    bars = futures.trading_index("2023-11-01", "2024-02-28", "1h", intervals=False, closed="left").tz_convert(NEW_YORK)
+    assert all(is_suffix(bars, cut, 1200, name) for cut in (16, 500))
 
 
 def test_bad_calendars_and_far_futures_are_errors():

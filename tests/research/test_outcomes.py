@@ -3,9 +3,7 @@
 import numpy as np
 import pytest
 
-from kronos_rt.io.readers.reading import to_series
 from kronos_rt.research.market import Market
-from kronos_rt.research.outcomes import infer_price_limit
 from tests.research.markets import PRICES, market, rescaled, rows_of
 
 ROW = 40
@@ -24,9 +22,66 @@ def plain():
     return bars
 
 
-@pytest.mark.parametrize("factor", [0.1, 0.5, 2 / 3, 10])
-def test_a_jump_with_no_factor_is_closed(plain, factor):
-    np.testing.assert_allclose(returns(rescaled(plain, "A", ROW, factor)), returns(plain), atol=1e-12)
+def moved(bars, symbols, factor, volume=1.0, stop=None):
+    """The prices of `symbols` times `factor` from ROW on, and their volumes times `volume`."""
+    bars = bars.copy()
+    for symbol in symbols:
+        bars.loc[rows_of(bars, symbol, ROW, stop), PRICES] *= factor
+        bars.loc[rows_of(bars, symbol, ROW, stop), "volume"] *= volume
+    return bars
+
+
+@pytest.mark.parametrize(
+    ("factor", "ratio"), [(0.1, "10-for-1"), (0.5, "2-for-1"), (2 / 3, "3-for-2"), (10, "1-for-10")]
+)
+def test_a_usual_ratio_that_the_volume_bears_out_is_closed_and_listed(factor, ratio):
+    bars = market("ABC").assign(volume=1e4)
+    split = moved(bars, "A", factor, 1 / factor)
+    np.testing.assert_allclose(returns(split), returns(bars), atol=1e-12)
+    found = Market(split)
+    (gap,) = found.closed_gaps
+    assert gap[:3] == ("A", bars["timestamp"][ROW].value, pytest.approx(factor - 1))
+    assert ratio in gap.evidence
+    left_open = found.symbols[0].outcomes.with_gaps_as_returns()
+    np.testing.assert_allclose(left_open.values()[:, 3], split["close"][:80])
+    assert not left_open.gaps
+
+
+@pytest.mark.parametrize(
+    ("freq", "symbols", "factor", "volume"),
+    [
+        ("B", "ABCDEFGHIJ", 0.63, 1),
+        ("B", "ABCDEFGHIJ", 0.5, 2),  # the whole market
+        ("B", "AB", 1.6, 1),
+        ("B", "A", 0.62, 1 / 0.62),  # no usual ratio
+        ("B", "A", 0.5, 1),
+        ("B", "A", 0.5, 15),  # a panic
+        ("B", "A", 0.5, np.nan),
+        ("D", "A", 0.5, 2),  # a market that never closes
+        ("min", "A", 0.88, 1),
+        ("min", "A", 0.5, 2),  # inside a session
+    ],
+)
+def test_any_other_gap_is_a_return(freq, symbols, factor, volume):
+    bars = moved(market("ABCDEFGHIJ", freq=freq).assign(volume=1e4), symbols, factor, volume)
+    assert not Market(bars).closed_gaps
+    np.testing.assert_allclose(returns(bars), bars["close"][:80].pct_change()[1:], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("symbols", "options", "has_adj_close"), [("AB", {}, False), ("A", {"adjusted": True}, False), ("A", {}, True)]
+)
+def test_a_dip_with_other_evidence_is_no_bad_tick(symbols, options, has_adj_close):
+    dip = moved(market("ABCDE"), symbols, 0.6, stop=ROW + 3)
+    if has_adj_close:
+        dip["adj_close"] = dip["close"]
+    np.testing.assert_allclose(returns(dip, **options), dip["close"][:80].pct_change()[1:], atol=1e-12)
+
+
+def test_an_index_is_judged_beside_its_market():
+    index = moved(market("I"), "I", 0.6, stop=ROW + 3)
+    assert len(returns(index)) == 76
+    assert len(returns(index, peers=Market(moved(market("ABC"), "ABC", 0.6, stop=ROW + 3)))) == 79
 
 
 @pytest.mark.parametrize("column", ["adj_close", "pre_close"])
@@ -39,11 +94,12 @@ def test_the_datas_own_factor_takes_out_a_small_split_and_confirms_a_crash(plain
         split[column] = split["close"].shift() * np.where(split.index == ROW, 0.9, 1)
     np.testing.assert_allclose(returns(split), plain["close"].pct_change()[1:], atol=1e-12)
     assert returns(split)[59] < -0.39
+    assert [gap[2:] for gap in Market(split).closed_gaps] == [(pytest.approx(-0.1), "the data's own factor")]
 
 
 @pytest.mark.parametrize("options", [{"adjusted": True}, {"clean": False}])
 def test_adjusted_prices_are_taken_as_they_are(plain, options):
-    assert returns(rescaled(plain, "A", ROW, 0.5), **options)[ROW - 1] < -0.49
+    assert returns(moved(plain, "A", 0.5, 2), **options)[ROW - 1] < -0.49
 
 
 def test_a_fall_past_the_price_limit_is_a_split_unless_the_symbols_limit_is_wider(plain):
@@ -56,12 +112,12 @@ def test_a_fall_past_the_price_limit_is_a_split_unless_the_symbols_limit_is_wide
 
 def test_a_price_limit_is_inferred_only_where_closes_pile_up_at_it():
     bars = market("ABCDEF", 400, volatility=0.04)
-    assert infer_price_limit(to_series(bars)) == 0
+    assert Market(bars).price_limit == 0
     for symbol in "ABCDEF":
         rows = rows_of(bars, symbol, 0)
         gains = bars["close"][rows].pct_change().fillna(0).clip(-0.1, 0.1)
         bars.loc[rows, PRICES] = np.outer(100 * (1 + gains).cumprod(), np.ones(4))
-    assert infer_price_limit(to_series(bars)) == 0.1
+    assert Market(bars).price_limit == 0.1
 
 
 def test_actual_bars_are_on_the_basis_of_their_cutoff(rt, plain):
@@ -82,6 +138,10 @@ def test_a_bad_print_is_no_outcome(plain):
 def test_no_real_chinese_stock_falls_past_its_limit(test_data):
     stocks = Market(test_data / "corpus" / "cn_csi300_1d_2017_2020.parquet")
     assert stocks.price_limit == 0.1
-    assert Market(test_data / "corpus" / "us_stocks_1d.parquet").price_limit == 0
+    assert len(stocks.closed_gaps) == 156
+    american = Market(test_data / "corpus" / "us_stocks_1d.parquet")
+    assert (american.price_limit, american.closed_gaps) == (0, [])
+    (nvidia,) = Market(test_data / "corpus" / "fx_cfd_dukascopy_1h.parquet").closed_gaps
+    assert (nvidia.symbol, nvidia.size) == ("NVDA.USUSD", pytest.approx(-0.9))
     bars = [symbol.outcomes.values() for symbol in stocks.symbols if not symbol.name.startswith("sh.688")]
     assert min((values[1:, 0] / values[:-1, 3]).min() for values in bars) > 0.89

@@ -62,6 +62,8 @@ def recent_history(
     """
     total = len(series.instants)
     first = max(total - lookback, 0)
+    if span_breaks and series.price_limits:
+        series = series._replace(price_limits=None)
     if not clean or not total or not needs_cleaning(series, first):
         if isinstance(series.columns, np.ndarray) and not fill:
             return History(series.instants[first:], series.columns[:, first:].T)
@@ -69,8 +71,6 @@ def recent_history(
         filled = fill_volumes(values) if fill else 0
         return History(series.instants[first:], values, Changes(filled_volumes=filled) if filled else _NO_CHANGES)
 
-    if span_breaks:
-        series = series._replace(price_limits=None)
     # The rules judge a bar by those before it, so more bars are cleaned until enough precede the first one used.
     span = lookback + context_bars(series.instants, first) + CONTEXT_BARS // 4
     while True:

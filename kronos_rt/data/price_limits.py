@@ -14,13 +14,12 @@ PAST_LIMIT = 1.1  # A move of this many limits is more than rounding, even for a
 LIMIT_BARS = 250  # A symbol's own limit is read from this many bars.
 
 _USUAL_LIMITS = np.array([0.05, 0.07, 0.10, 0.15, 0.20, 0.30])
-SMALLEST_FALL = PAST_LIMIT * float(_USUAL_LIMITS[0])
 _LIMIT_TOLERANCE = 0.002  # A gain this near the limit is at the limit, since limit prices are rounded to a tick.
 _JUST_BEYOND = 0.02
 _FEWEST_AT_LIMIT = 5
 _FREE_DAYS = 5  # A new listing has no limit for this many days.
 # One symbol alone shows a limit by stopping at it to the cent. At lower prices or limits, that happens by chance.
-_LOWEST_EXACT_PRICE, _LOWEST_EXACT_LIMIT = 5.0, 0.10
+_LOWEST_EXACT_PRICE, _LOWEST_OWN_LIMIT = 5.0, 0.10
 
 # The codes of shares in mainland China, as in sh.600000, SZ000001 or 600000.XSHG, and the limits of their boards.
 _CODE = re.compile(r"(?P<before>[a-z]*)[.:]?(?P<digits>\d{6})\.?(?P<after>[a-z]*)")
@@ -54,6 +53,13 @@ def with_price_limits(universe: Sequence[Series]) -> list[Series]:
     """Return the series of `universe`, each with the limits that they show together."""
     limits = infer_price_limits(universe)
     return [series._replace(price_limits=limits) for series in universe] if limits else list(universe)
+
+
+def smallest_fall(series: Series) -> float:
+    """Return the smallest overnight fall, as a fraction, that may be beyond the price limit of `series`."""
+    if series.price_limits is None:
+        return PAST_LIMIT * _LOWEST_OWN_LIMIT
+    return PAST_LIMIT * min(_LOWEST_OWN_LIMIT, *filter(None, series.price_limits.limits.tolist()), 1)
 
 
 def limit_passed_at_open(series: Series, instants: np.ndarray, columns: np.ndarray, bar: int) -> float:
@@ -133,15 +139,14 @@ def _widened(limit: float, columns: np.ndarray) -> float:
 
 def _own_limit(instants: np.ndarray, columns: np.ndarray) -> float:
     """Return the limit that a symbol's daily bars have stopped at and never passed, or 0."""
-    shown = _limits_so_far(*_large_rises(instants, columns)[1:])[-1:]
+    limits = _USUAL_LIMITS[_USUAL_LIMITS >= _LOWEST_OWN_LIMIT].tolist()
+    limit = next((limit for limit in limits if not _has_traded_past(limit, columns)), 0.0)
+    if not limit or limit in _limits_so_far(*_large_rises(instants, columns)[1:])[-1:]:
+        return limit
     before, closes = columns[CLOSE, :-1], columns[CLOSE, 1:]
-    for limit in _USUAL_LIMITS.tolist():
-        if _has_traded_past(limit, columns):
-            continue
-        is_exact = np.zeros(len(closes), bool)
-        for extreme, sign in ((HIGH, 1), (LOW, -1)):
-            limit_prices = np.floor(before * (1 + sign * limit) * 100 + 0.500001) / 100
-            is_exact |= (np.abs(closes - limit_prices) < 1e-4) & (closes == columns[extreme, 1:])
-        if limit in shown or (limit >= _LOWEST_EXACT_LIMIT and (is_exact & (before >= _LOWEST_EXACT_PRICE)).any()):
+    for extreme, sign in ((HIGH, 1), (LOW, -1)):
+        limit_prices = np.floor(before * (1 + sign * limit) * 100 + 0.500001) / 100  # Half a cent is rounded up.
+        is_exact = (np.abs(closes - limit_prices) < 1e-4) & (closes == columns[extreme, 1:])
+        if (is_exact & (before >= _LOWEST_EXACT_PRICE)).any():
             return limit
     return 0.0

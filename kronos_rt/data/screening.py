@@ -5,8 +5,8 @@ import numpy as np
 from kronos_rt.data.adjustments import ROUNDING, factor_change
 from kronos_rt.data.clock import HOUR
 from kronos_rt.data.compiled import Float64Vector, Int32MatrixOut, Int64Vector, entry_point, jitable
-from kronos_rt.data.price_limits import OVERNIGHT, SMALLEST_FALL
-from kronos_rt.data.series import Series
+from kronos_rt.data.price_limits import OVERNIGHT, smallest_fall
+from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN, VOLUME, Series
 from kronos_rt.data.spacing import LONGEST_CLOSURE, comes_early, missing_bars, turns_coarser, turns_finer
 from kronos_rt.data.ticks import DAILY_JUMP_LIMIT, LONGEST_INTRADAY, LONGEST_TICK, SIZE_GAPS, SMALLEST_JUMP_LIMIT
 
@@ -88,6 +88,7 @@ def write_flags(
     volumes: Float64Vector,
     adj_close: Float64Vector,
     pre_close: Float64Vector,
+    fall: float,
     first: int,
     out: Int32MatrixOut,
 ) -> bool:
@@ -102,6 +103,7 @@ def write_flags(
         volumes: their volumes.
         adj_close: as in `Series`, or empty.
         pre_close: as in `Series`, or empty.
+        fall: the smallest overnight fall to flag, as a fraction.
         first: the first row of interest.
         out: [1, n] receives each bar's flags. If it is empty, the pass stops at the first flag.
 
@@ -122,7 +124,7 @@ def write_flags(
             flags |= FAR
         if row:
             gap = instants[row] - instants[row - 1]
-            if gap >= OVERNIGHT and opening < (1 - SMALLEST_FALL) * reference:
+            if gap >= OVERNIGHT and opening < (1 - fall) * reference:
                 flags |= FALL
             if (len(adj_close) or len(pre_close)) and _may_change_factor(closes, adj_close, pre_close, row):
                 flags |= FACTOR
@@ -150,9 +152,8 @@ def _screen(series: Series, first: int, out: np.ndarray) -> bool:
     columns = series.columns
     adj_close = _NO_PRICES if series.adj_close is None else series.adj_close
     pre_close = _NO_PRICES if series.pre_close is None else series.pre_close
-    return _write_flags(
-        series.instants, columns[0], columns[1], columns[2], columns[3], columns[4], adj_close, pre_close, first, out
-    )
+    values = columns[OPEN], columns[HIGH], columns[LOW], columns[CLOSE], columns[VOLUME]
+    return _write_flags(series.instants, *values, adj_close, pre_close, smallest_fall(series), first, out)
 
 
 def needs_cleaning(series: Series, first: int) -> bool:

@@ -205,7 +205,7 @@ class Market:
         )
         self.price_limit = float(limits.limits[-1]) if limits else 0.0
         others = [symbol.series for symbol in peers.symbols] if peers else []
-        self.symbols = [
+        self.symbols: list[SymbolBars] = [
             SymbolBars(series._replace(price_limits=limits), self.price_limit, self.clean, self.adjusted, shared)
             for series, shared in zip(universe, shared_moves([*universe, *others]), strict=False)
         ]

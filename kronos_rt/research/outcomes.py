@@ -82,7 +82,7 @@ class Outcomes:
     def with_gaps_as_returns(self) -> "Outcomes":
         """Return the same bars with every one of `gaps` left open. Dividends are still adjusted for."""
         closed = [
-            Adjustment(bar, 1 + gap.size) for bar, gap in zip(np.flatnonzero(self.splits), self.gaps, strict=True)
+            Adjustment(int(bar), 1 + gap.size) for bar, gap in zip(np.flatnonzero(self.splits), self.gaps, strict=True)
         ]
         factors = self.factors / price_factors(closed, len(self.instants))
         return replace(self, factors=factors, splits=np.zeros_like(self.splits), gaps=[])

@@ -7,12 +7,13 @@ from fractions import Fraction
 import numpy as np
 
 from kronos_rt.data.clock import DAY, to_wall
-from kronos_rt.data.price_limits import OVERNIGHT, SMALLEST_FALL
+from kronos_rt.data.price_limits import OVERNIGHT
 from kronos_rt.data.series import CLOSE, HIGH, LOW, OPEN, VOLUME, Series
 
 SHARED = 0.1  # If this share of the other symbols moved too, a move is no bad tick.
 MARKET_WIDE = 1 / 3  # If this share did, it is no split either.
 
+_LARGE_MOVE = 0.05  # No rule takes a smaller move for a split or a bad tick.
 _WHOLE_RATIOS = (2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 25, 30, 35, 40, 50, 100)
 _USUAL_RATIOS = (Fraction(3, 2), *map(Fraction, _WHOLE_RATIOS), *(Fraction(1, ratio) for ratio in _WHOLE_RATIOS))
 # The price also moves overnight, so a gap may be this far from the ratio, in log terms. Few crashes are as deep as a
@@ -55,7 +56,7 @@ def usual_split(traded: Series, bar: int) -> Fraction | None:
     before = _daily_volumes(dates[: bar - start], columns[VOLUME][start:bar])[-_VOLUME_DAYS:]
     after = _daily_volumes(dates[bar - start :], columns[VOLUME][bar:stop])[:_VOLUME_DAYS]
     usual = np.median(before)
-    if not usual > 0 or not np.median(after) > 0 or after[0] > _SURGE * max(shares, 1) * usual:
+    if not usual > 0 or not np.median(after) > 0 or after[0] > _SURGE * max(float(shares), 1.0) * usual:
         return None
     # This is 0 if the volume stayed as it was, and 1 if it changed by the split's ratio.
     change = math.log(np.median(after) / usual) / math.log(shares)
@@ -95,7 +96,7 @@ def shared_moves(universe: Sequence[Series]) -> list[dict[int, float]]:
     for group in np.flatnonzero(sizes > 1):
         time, others = int(times[group]), int(np.take(present, group)) - 1
         ordered = np.sort(moves[members[group]])
-        large = members[group][np.abs(moves[members[group]]) >= SMALLEST_FALL]
+        large = members[group][np.abs(moves[members[group]]) >= _LARGE_MOVE]
         halves = moves[large] / 2
         as_far = np.where(
             halves < 0, ordered.searchsorted(halves, "right"), len(ordered) - ordered.searchsorted(halves)
@@ -109,7 +110,7 @@ def shared_moves(universe: Sequence[Series]) -> list[dict[int, float]]:
 def _large_moves(series: Series) -> tuple[np.ndarray, np.ndarray]:
     """Return the instants of the bars that go far from the close before them, and how far, as signed log returns."""
     closes, highs, lows = series.columns[CLOSE][:-1], series.columns[HIGH][1:], series.columns[LOW][1:]
-    is_large = np.maximum(highs - closes, closes - lows) > SMALLEST_FALL / 2 * closes
+    is_large = np.maximum(highs - closes, closes - lows) > _LARGE_MOVE / 2 * closes
     rows = np.flatnonzero(is_large & (closes > 0) & (np.minimum(highs, lows) > 0))
     rises, falls = np.log(highs[rows] / closes[rows]), np.log(lows[rows] / closes[rows])
     return series.instants[rows + 1], np.where(rises > -falls, rises, falls)

@@ -70,7 +70,7 @@ def _check_against_torch(engine: Engine, kernels: "TritonKernels", checkpoint: C
     """Score one short forecast with each family of tiles, and raise BackendError if any disagrees with PyTorch."""
     oracle = Engine(Forward(checkpoint, ReferenceKernels(kernels.device)), "torch")
     horizon = min(_CHECK_HORIZON, engine.context)
-    window = random_window(_CHECK_LOOKBACK, horizon)
+    window = random_window(min(_CHECK_LOOKBACK, engine.context), horizon)
     for variant in kernels.gpu.variants():
         # Scoring records its passes anew each time and then drops them, so no later call gets a variant's tiles.
         with kernels.tiled_for(variant):

@@ -69,28 +69,20 @@ class SessionBuckets:
     Args:
         series: the most series that the session holds.
         paths: the most paths of each series.
-        history: the most positions that the encoder reads.
-        window: the most positions of history that the predictor and the decoder read.
+        history: the most positions of a history.
         horizon: the most positions of a path.
     """
 
-    def __init__(self, series: int, paths: int, history: int, window: int, horizon: int) -> None:
+    def __init__(self, series: int, paths: int, history: int, horizon: int) -> None:
         self.series = series_buckets(series)
         self.paths = path_buckets(paths)
         self.history = position_buckets(history)
-        self.window = position_buckets(window)
         self.horizon = position_buckets(horizon)
-        self._positions: dict[PassName, Buckets] = {
-            "encode": self.history,
-            "prefill": self.window,
-            "decode_history": self.window,
-            "step": self.horizon,
-            "decode_paths": self.horizon,
-        }
 
     def round_up(self, name: PassName, shape: PassShape) -> PassShape:
         """Return the shape to which the pass `name` pads `shape`. A pass of no positions keeps none."""
-        positions = self._positions[name].round_up(shape.positions) if shape.positions else 0
+        buckets = self.horizon if name in ("step", "decode_paths") else self.history
+        positions = buckets.round_up(shape.positions) if shape.positions else 0
         return PassShape(self.series.round_up(shape.series), self.paths.round_up(shape.paths), positions)
 
 

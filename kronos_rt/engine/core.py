@@ -19,8 +19,6 @@ from kronos_rt.engine.warmup import WarmSession, WarmSessions, blank_window, rec
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.model.config import BAR_WIDTH
 
-MAX_LOOKBACK = 65_536  # The encoder attends over the whole history, at a cost that grows with its square.
-
 Result = TypeVar("Result")
 # It takes a session, the indices of a chunk's series, and the number of paths to roll out at a time.
 _ChunkFunction = Callable[[Session, list[int], int], Result]
@@ -39,14 +37,14 @@ class Engine:
 
     Attributes:
         budget: the bytes that one call may take. The idle sessions together keep within it too.
-        max_lookback: the longest history that it accepts.
+        max_lookback: the longest history that it accepts, which is the model's context.
         token_order: the order in which each vocabulary is sampled.
     """
 
     def __init__(self, stages: Stages, backend: str, policy: PoolPolicy | None = None) -> None:
         self.stages, self.backend, self.model = stages, backend, stages.model
         self.name, self.context, self.label = self.model.name, self.model.context, self.model.label
-        self.max_lookback = MAX_LOOKBACK
+        self.max_lookback = self.context
         self.token_order = stages.token_order
         self.budget = stages.memory.budget.bytes
         self._observers: list[PassObserver] = []
@@ -64,7 +62,7 @@ class Engine:
         """Sample futures of each window.
 
         Args:
-            windows: the histories, which may differ in length.
+            windows: the histories, which may differ in length. None is longer than the context.
             uniforms: the random numbers [series, paths, horizon, 2], whose shape says how much to sample.
             sampling: how each token is drawn.
             progress: it is called after each step, with the number of tokens just drawn.

@@ -18,13 +18,13 @@ from kronos_rt.model.config import BAR_WIDTH
 
 
 @functools.lru_cache(maxsize=1024)
-def result_layout(shape: PassShape, window: int) -> PackedLayout:
-    """Return the layout of what "decode_paths" of this `shape` leaves, in a session that holds `window` positions."""
+def result_layout(shape: PassShape, history: int) -> PackedLayout:
+    """Return the layout of what "decode_paths" of this `shape` leaves, in a session that holds `history` rows."""
     return packed_layout(
         [
             ("bars", np.float32, (*shape, BAR_WIDTH)),
             ("tokens", np.int32, (*shape, 2)),
-            ("history", np.float32, (shape.series, 1, window, BAR_WIDTH)),
+            ("history", np.float32, (shape.series, 1, history, BAR_WIDTH)),
         ]
     )
 
@@ -61,17 +61,15 @@ class Passes:
     ) -> None:
         self._stages, self._memory = stages, stages.memory
         slots, paths, history, horizon = capacity
-        self._window = window = min(history, stages.model.context)
-        padded_history, padded_window = history, window
+        self._history = padded_history = history
         if buckets:
             # A padded pass may begin anywhere in a history, so those caches need space for the padding. The caches of
             # paths need none: a pass over several of a path's positions always begins at its first.
             padded_history += buckets.history.max_padding
-            padded_window += buckets.window.max_padding
 
         def history_and_path_states(stack: Stack) -> tuple[State, State]:
-            of_history = stages.state(stack, slots, 1, padded_window)
-            of_paths = stages.state(stack, slots, paths, horizon, window)
+            of_history = stages.state(stack, slots, 1, padded_history)
+            of_paths = stages.state(stack, slots, paths, horizon, history)
             return of_history, of_paths._replace(prefix=of_history.suffix)
 
         self._encoder = stages.state("encoder", slots, 1, padded_history)
@@ -80,10 +78,10 @@ class Passes:
 
         config, zeros = stages.model.predictor, self._memory.zeros
         self.history_tokens = zeros((slots, 1, padded_history, 2), np.int32)
-        self._history_bars = zeros((slots, 1, padded_window, BAR_WIDTH), np.float32)
+        self._history_bars = zeros((slots, 1, padded_history, BAR_WIDTH), np.float32)
         self.hidden = zeros((slots, 1, 1, config.d_model), np.float32)
         self._path_tokens = zeros((slots, paths, horizon, 2), np.int32)
-        self.results = zeros((result_layout(PassShape(slots, paths, horizon), window).words,), np.int32)
+        self.results = zeros((result_layout(PassShape(slots, paths, horizon), history).words,), np.int32)
         vocabularies = (2**config.s1_bits, 2**config.s2_bits) if keep_logits else ()
         self.logits = [zeros((slots, paths, horizon, size), np.float32) for size in vocabularies]
         self._zeros = zeros((slots,), np.int32)
@@ -139,9 +137,9 @@ class Passes:
 
     def _decode_paths(self, shape: PassShape, zero: Array, slots: Array, prefix_length: Array) -> None:
         memory, rows = self._memory, self._rows[: shape.series]
-        results = _views(memory, self.results, result_layout(shape, self._window))
+        results = _views(memory, self.results, result_layout(shape, self._history))
         tokens = memory.take(self._path_tokens, slots, zero, shape.paths, shape.positions)
         bars = self._stages.decode(tokens, self._decoder_paths, Span(slots, prefix_length, zero))
         memory.put(results["bars"], rows, zero, bars)
         memory.put(results["tokens"], rows, zero, tokens)
-        memory.put(results["history"], rows, zero, memory.take(self._history_bars, slots, zero, 1, self._window))
+        memory.put(results["history"], rows, zero, memory.take(self._history_bars, slots, zero, 1, self._history))

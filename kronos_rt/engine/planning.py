@@ -9,7 +9,7 @@ from kronos_rt.engine.session import Capacity
 from kronos_rt.engine.stages import Model, Stack
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig
 
-_HISTORY_STEP = 64  # A capacity's history is a multiple of this, so that one session serves a history as it grows.
+_HISTORY_STEP = 64  # A capacity's history is rounded up to this, so that one session serves a growing history.
 _FLOAT_BYTES = 4
 _SCRATCH_ROUNDING = 2  # Temporary arrays lie in blocks whose sizes are powers of two, so they take up to twice as much.
 
@@ -57,8 +57,8 @@ class Planner:
     def __init__(self, model: Model, rows: int) -> None:
         self._context, self._rows = model.context, rows
         # Each of these is in bytes for one position.
-        self._encoder_cache = _cache_bytes(model, "encoder")
-        self._window_cache = _cache_bytes(model, "predictor") + _cache_bytes(model, "decoder")
+        self._path_cache = _cache_bytes(model, "predictor") + _cache_bytes(model, "decoder")
+        self._history_cache = _cache_bytes(model, "encoder") + self._path_cache
         self._predictor_activations = _activation_bytes(model.predictor)
         self._tokenizer_activations = _activation_bytes(model.tokenizer)
         self._logits = _SCRATCH_ROUNDING * _FLOAT_BYTES * (2**model.predictor.s1_bits + 2**model.predictor.s2_bits)
@@ -88,7 +88,7 @@ class Planner:
             budget: the bytes that the session may take. It gets one path of one series even if that takes more.
             job: the number of series that are waiting, their paths, their longest history and their horizon.
         """
-        history = _round_up(job.history, _HISTORY_STEP)
+        history = min(_round_up(job.history, _HISTORY_STEP), self._context)
         paths = self.paths_at_once(budget, job.history, job.paths, job.horizon)
         series_bytes = paths * self._path_bytes(job.history, job.horizon)
 
@@ -100,20 +100,14 @@ class Planner:
 
     def _history_bytes(self, slots: int, history: int) -> int:
         """The caches of so many histories, and the temporary arrays of the passes that read them."""
-        history = _round_up(history, _HISTORY_STEP)
-        window = min(history, _round_up(self._context, CACHE_STEP))
-
-        def rows_in_a_pass(length: int) -> int:
-            return min(slots * length, max(self._rows, length))
-
-        caches = slots * (history * self._encoder_cache + window * self._window_cache)
-        encoding = rows_in_a_pass(history) * self._tokenizer_activations
-        prefilling = rows_in_a_pass(window) * self._predictor_activations
-        return caches + encoding + prefilling
+        history = min(_round_up(history, _HISTORY_STEP), _round_up(self._context, CACHE_STEP))
+        rows_in_a_pass = min(slots * history, max(self._rows, history))
+        activations = self._tokenizer_activations + self._predictor_activations
+        return slots * history * self._history_cache + rows_in_a_pass * activations
 
     def _path_bytes(self, history: int, horizon: int) -> int:
         """The caches of one path, and its temporary arrays in the steps and in the decoder."""
         slides = history + horizon - 1 > self._context
         stepping = self._predictor_activations * (horizon if slides else 1) + self._logits
         decoding = self._tokenizer_activations * horizon
-        return _round_up(horizon, SUFFIX_CACHE_STEP) * self._window_cache + stepping + decoding
+        return _round_up(horizon, SUFFIX_CACHE_STEP) * self._path_cache + stepping + decoding

@@ -47,12 +47,12 @@ def _picked(items: Sequence[Item], indices: Sequence[int]) -> list[Item]:
     return [items[i] for i in indices]
 
 
-def _batches(session: Session, counts: Sequence[int], starts: Sequence[int], capacity: int) -> Iterator[list[int]]:
+def _batches(session: Session, counts: Sequence[int], starts: Sequence[int]) -> Iterator[list[int]]:
     """Yield the indices of series that can share a pass, with the longest of each batch first.
 
-    Every series of a batch is padded to the count of the first, and must still end within `capacity` from its start.
+    Every series of a batch is padded to the count of the first, and must still end within the session's capacity.
     """
-    most_rows = session.memory.budget.rows
+    most_rows, capacity = session.memory.budget.rows, session.capacity.history
     batch: list[int] = []
     for series in sorted(range(len(counts)), key=counts.__getitem__, reverse=True):
         if batch:
@@ -88,10 +88,10 @@ def queue_rows(
         queue: it receives the three passes of each batch.
         slots: the series.
         starts: the first row of each window to read. The slot holds the rows before it already.
-        windows: the histories, which fit in the model's context.
+        windows: the histories.
     """
     counts = [len(window.bars) - start for window, start in zip(windows, starts, strict=True)]
-    for batch in _batches(session, counts, starts, session.window):
+    for batch in _batches(session, counts, starts):
         batch_slots, start = _picked(slots, batch), _picked(starts, batch)
         stamps = [windows[i].stamps[starts[i] : len(windows[i].bars)] for i in batch]
         queue.encode(batch_slots, start, _stacked([windows[i].bars[starts[i] :] for i in batch]))
@@ -101,17 +101,18 @@ def queue_rows(
 
 def queue_windows(session: Session, queue: PassQueue, windows: Sequence[Window]) -> None:
     """Add to `queue` the encoder and the predictor over whole `windows`, in the first slots of `session`."""
-    lengths, zeros = [len(window.bars) for window in windows], [0] * len(windows)
-    for batch in _batches(session, lengths, zeros, session.capacity.history):
-        queue.encode(batch, _picked(zeros, batch), _stacked([windows[i].bars for i in batch]))
-    _queue_prefill(session, queue, range(len(windows)), windows, drawn=0)
+    lengths = [len(window.bars) for window in windows]
+    for batch in _batches(session, lengths, [0] * len(windows)):
+        zeros, stamps = [0] * len(batch), _stacked([windows[i].stamps[: lengths[i]] for i in batch])
+        queue.encode(batch, zeros, _stacked([windows[i].bars for i in batch]))
+        queue.prefill(batch, zeros, zeros, _picked(lengths, batch), stamps)
 
 
 def queue_histories(session: Session, queue: PassQueue, windows: Sequence[Window], horizon: int) -> None:
     """Do as `queue_windows`, and add the decoder over as much of each window as leaves space for `horizon` bars."""
     queue_windows(session, queue, windows)
     counts, zeros = _decoded_lengths(session, windows, horizon), [0] * len(windows)
-    for batch in _batches(session, counts, zeros, session.window):
+    for batch in _batches(session, counts, zeros):
         first = [len(windows[i].bars) - counts[i] for i in batch]
         queue.decode_history(batch, first, _picked(zeros, batch), counts[batch[0]])
 
@@ -130,7 +131,7 @@ def _queue_prefill(
     first = [max(len(window.bars) + drawn - context, 0) for window in windows]
     stamps = [window.stamps[begin : len(window.bars)] for window, begin in zip(windows, first, strict=True)]
     counts = [len(rows) for rows in stamps]
-    for batch in _batches(session, counts, zeros, session.window):
+    for batch in _batches(session, counts, zeros):
         rows = _stacked(_picked(stamps, batch))
         queue.prefill(_picked(slots, batch), _picked(first, batch), _picked(zeros, batch), _picked(counts, batch), rows)
 
@@ -150,7 +151,7 @@ def _queue_sliding_paths(
     """
     _, paths, horizon, _ = uniforms.shape
     context = session.stages.model.context
-    lengths = [min(len(window.bars), context) for window in windows]
+    lengths = [len(window.bars) for window in windows]
     for index in range(horizon):
         slid = [i for i, length in enumerate(lengths) if length + index > context]
         others = [i for i, length in enumerate(lengths) if length + index <= context]

@@ -24,7 +24,7 @@ class Capacity(NamedTuple):
 
     slots: int  # one for each series
     paths: int
-    history: int
+    history: int  # at most the context
     horizon: int
 
     def holds(self, other: "Capacity") -> bool:
@@ -60,12 +60,10 @@ class Session:
         self, stages: Stages, capacity: Capacity, keep_logits: bool = False, observers: Sequence[PassObserver] = ()
     ) -> None:
         self.stages, self.capacity, self.memory = stages, capacity, stages.memory
-        slots, paths, history, horizon = capacity
-        self.window = min(history, stages.model.context)  # the positions that the predictor and the decoder hold
         self.buckets: SessionBuckets | None = None
         staging_words = 0
         if self.memory.budget.buckets:
-            self.buckets = SessionBuckets(slots, paths, history, self.window, horizon)
+            self.buckets = SessionBuckets(*capacity)
             staging_words = _staging_words(*capacity)
         self.passes = Passes(stages, capacity, self.buckets, keep_logits)
         self.graphs = GraphCache(self.memory, self.passes.bind, staging_words)
@@ -114,12 +112,12 @@ class Session:
 
         Returns:
             The paths' bars [series, paths, horizon, 6] and tokens [series, paths, horizon, 2], and the rebuilt
-            histories [series, window, 6]. Rows past those that the decoder has read mean nothing.
+            histories [series, history, 6]. Rows past those that the decoder has read mean nothing.
         """
         shape = asked = PassShape(series, paths, horizon)
         if self.buckets:
             shape = self.buckets.round_up("decode_paths", asked)
-        fields, length = result_layout(shape, self.window)
+        fields, length = result_layout(shape, self.capacity.history)
         words = self.memory.read(self.passes.results[:length])
         bars, tokens, history = [
             np.ndarray(field.shape, field.dtype, words, field.offset * WORD_BYTES) for field in fields.values()

@@ -89,8 +89,6 @@ def _history_passes(session: Session, buckets: SessionBuckets, fewest_series: in
     for fewest_positions, count in buckets.history.ranges():
         if occurs(fewest_positions):
             queue.encode(slots, zero, np.zeros((series, count, BAR_WIDTH), np.float32))
-    for fewest_positions, count in buckets.window.ranges():
-        if occurs(fewest_positions):
             queue.prefill(slots, zero, zero, [count] * series, np.zeros((series, count, _FIELDS), np.int32))
             queue.decode_history(slots, zero, zero, count)
     return queue
@@ -119,8 +117,8 @@ def record_updates(session: Session) -> None:
     _, paths, history, horizon = session.capacity
     if session.buckets is None or horizon > _LONGEST_JOINED_HORIZON:
         return
-    longest = session.buckets.window.round_up(min(max(history // _FEWEST_SLICES, _SHORT_SLICE), history))
-    slices = [count for count in session.buckets.window.sizes if count <= longest]
+    longest = session.buckets.history.round_up(min(max(history // _FEWEST_SLICES, _SHORT_SLICE), history))
+    slices = [count for count in session.buckets.history.sizes if count <= longest]
     future, uniforms = np.zeros((1, horizon, _FIELDS), np.int32), np.zeros((1, paths, horizon, 2), np.float32)
     for counts in [[], *([count] for count in slices), *([count, 1] for count in slices)]:
         queue = session.queue()

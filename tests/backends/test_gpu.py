@@ -110,7 +110,7 @@ def test_the_check_at_load_tries_every_family_of_tiles_and_keeps_none(tiny):
         gpu._check_against_torch(engine, kernels, tiny, "float32")
         assert {call.args[0] for call in choose.call_args_list} == set(real.variants())
         choose.reset_mock()
-        score_and_pass(engine, None, random_window(100, 3), horizon=3, paths=3, precision="float32")
+        score_and_pass(engine, None, random_window(30, 3), horizon=3, paths=3, precision="float32")
         assert {call.args[0] for call in choose.call_args_list} == {real}
 
 
@@ -148,7 +148,7 @@ def test_backend_torch_keeps_float32_accuracy_whatever_the_host_has_set(tiny):
 
 
 def test_a_comparison_fails_on_nan_and_survives_a_tipped_bit(tiny):
-    engine, window = open_engine(tiny, backend="cpu", threads=1), random_window(100, 2)
+    engine, window = open_engine(tiny, backend="cpu", threads=1, max_context=128), random_window(100, 2)
 
     def tipped(history, tokens):
         """As if one latent of the window as given were within rounding of zero."""

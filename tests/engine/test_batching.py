@@ -21,7 +21,7 @@ def engines(tiny):
 
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(
-    lengths=st.lists(st.integers(1, 70), min_size=1, max_size=5),
+    lengths=st.lists(st.integers(1, 32), min_size=1, max_size=5),
     paths=st.integers(1, 14),
     horizon=st.integers(1, 32),
     budget=st.sampled_from([1, 300_000, 1_500_000, 1 << 30]),
@@ -41,7 +41,7 @@ def test_batch_chunks_and_threads_change_no_bit(engines, lengths, paths, horizon
 
 
 def test_uneven_batch_on_the_reference_kernels(tiny, engines):
-    windows, numbers = [window(length, 6, length) for length in (29, 3, 31, 40, 28)], uniforms(5, 2, 6)
+    windows, numbers = [window(length, 6, length) for length in (29, 3, 31, 32, 28)], uniforms(5, 2, 6)
     results = [e.forecast(windows, numbers, Sampling(0)) for e in (engines[0], open_engine(tiny, backend="torch"))]
     np.testing.assert_array_equal(results[0].tokens, results[1].tokens)
     np.testing.assert_allclose(results[0].bars, results[1].bars, atol=1e-4)
@@ -54,7 +54,6 @@ LARGE_JOBS = {
     "many series and paths": (12, 24, 32, 8),
     "many paths": (1, 16, 600, 8),
     "a sliding window": (8, 32, 32, 8),
-    "long histories": (20, 200, 2, 2),
 }
 
 
@@ -79,6 +78,7 @@ def test_a_large_job_allocates_within_the_budget(tiny, name):
     [
         (lambda w: w, 33, "context"),
         (lambda w: Window(w.bars[:0], w.stamps), 2, "lookback"),
+        (lambda w: window(33, 2), 2, "lookback is from 1 to 32"),
         (lambda w: Window(w.bars * np.nan, w.stamps), 2, "finite"),
         (lambda w: Window(w.bars[:, :5], w.stamps), 2, "finite"),
         (lambda w: Window(w.bars, w.stamps[:11]), 2, "timestamps"),

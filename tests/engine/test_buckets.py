@@ -22,7 +22,7 @@ from kronos_rt.engine.prefix_cache import PrefixCache
 from kronos_rt.errors import BackendError
 from tests.engine.windows import uniforms, window
 
-WHOLE = [window(90, 32, seed) for seed in range(7)]
+WHOLE = [window(32, 32, seed) for seed in range(7)]
 
 
 def engine_of(checkpoint, kernels, padded):
@@ -44,12 +44,12 @@ def assert_same(ours, theirs):
 @pytest.fixture(scope="module")
 def engines(tiny):
     padded = engine_of(tiny, CpuKernels(1), True)
-    padded.warmup(series=6, lookback=40, horizon=20, paths=5)
+    padded.warmup(series=6, lookback=30, horizon=20, paths=5)
     return padded, engine_of(tiny, CpuKernels(1), False)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
-@given(st.lists(st.integers(1, 45), min_size=1, max_size=7), st.integers(1, 6), st.integers(1, 22))
+@given(st.lists(st.integers(1, 32), min_size=1, max_size=7), st.integers(1, 6), st.integers(1, 22))
 def test_padding_changes_no_bit(engines, lengths, paths, horizon):
     job = cut(lengths), uniforms(len(lengths), paths, horizon), Sampling(0.9, top_p=0.95)
     assert_same(*(engine.forecast(*job) for engine in engines))

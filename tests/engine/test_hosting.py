@@ -17,7 +17,7 @@ from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import KronosError
 from tests.engine.windows import uniforms, window
 
-JOBS = [([window(10 + 3 * seed, 6, seed)], uniforms(1, 1 + seed % 4, 6, seed), Sampling()) for seed in range(12)]
+JOBS = [([window(10 + 2 * seed, 6, seed)], uniforms(1, 1 + seed % 4, 6, seed), Sampling()) for seed in range(12)]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

@@ -24,16 +24,16 @@ ODD = PredictorConfig(3, 5, 1, 24, 2, 10, learn_te=False), TokenizerConfig(6, 12
 CASES = [
     *(
         ("tiny", 32, *case)
-        for case in [(1, 1), (1, 5), (20, 12), (20, 13), (20, 14), (32, 3), (70, 4), (5, 32), (40, 32)]
+        for case in [(1, 1), (1, 5), (20, 12), (20, 13), (20, 14), (32, 3), (5, 32), (32, 32)]
     ),
     ("odd", 16, 14, 5),
     ("demo", 512, 400, 4),
     ("demo", 512, 510, 5),
-    ("demo", 512, 600, 2),
+    ("demo", 512, 512, 2),
     ("mini", 2048, 700, 2),
     ("mini", 64, 63, 4),
     ("small", 512, 150, 2),
-    ("small", 48, 60, 3),
+    ("small", 48, 48, 3),
     ("base", 512, 1, 2),
     ("base", 40, 39, 3),
 ]
@@ -76,11 +76,11 @@ def test_tokens_logits_and_greedy_bars(name, context, lookback, horizon):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_embedding_is_the_last_hidden_state(tiny, backend):
     predictor, tokenizer = reference_modules(tiny)
-    windows = [window(lookback, 0, seed=lookback) for lookback in (1, 19, 20, 45)]
+    windows = [window(lookback, 0, seed=lookback) for lookback in (1, 19, 20, 32)]
     embedded = open_engine(tiny, backend=backend, device="cpu").embed(windows)
     for ours, (bars, stamps) in zip(embedded, windows, strict=True):
-        ids = [half[:, -tiny.context :] for half in tokenizer.encode(torch.tensor(bars)[None], half=True)]
-        _, hidden = predictor.decode_s1(*ids, torch.tensor(stamps)[None, -tiny.context :])
+        ids = tokenizer.encode(torch.tensor(bars)[None], half=True)
+        _, hidden = predictor.decode_s1(*ids, torch.tensor(stamps)[None])
         np.testing.assert_allclose(ours, hidden[0, -1].detach(), atol=1e-5)
 
 

@@ -1,6 +1,7 @@
 """Which sessions an engine keeps between calls, and who is told of their passes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Barrier
 
 import pytest
@@ -19,7 +20,7 @@ WIDE, LONG, DEEP = Capacity(1, 12, 64, 2), Capacity(1, 2, 128, 2), Capacity(1, 2
 
 
 def engine_of(checkpoint, policy=None):
-    return Engine(Forward(checkpoint, CountingKernels(1)), "cpu", policy)
+    return Engine(Forward(replace(checkpoint, context=4096), CountingKernels(1)), "cpu", policy)
 
 
 def sessions_built(engine, *jobs, progress=None):

@@ -139,7 +139,7 @@ def test_tensorrt_keeps_engines_for_each_gpu():
 def test_the_runner_equals_the_engine(gpu, unbuilt, cpu_engine, caplog):
     engine = open_engine(unbuilt, device="cuda:1")
     assert engine.backend == "tensorrt"
-    assert_equal_engines(engine, cpu_engine, [50, 20, 31, 30, 29, 30], 5)
+    assert_equal_engines(engine, cpu_engine, [32, 20, 31, 30, 29, 30], 5)
     assert_equal_engines(engine, cpu_engine, [16], 14)
     assert_equal_streams(engine, cpu_engine)
     assert gpu.device == 0 and "without a CUDA graph" not in caplog.text

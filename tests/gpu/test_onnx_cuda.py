@@ -17,7 +17,7 @@ if not cuda.has_gpu() or CUDA not in import_onnxruntime().get_available_provider
 def test_equals_the_engine_in_batches_and_streams(tiny, tmp_path):
     export(tiny, tmp_path / "tiny", max_batch=3)
     engine, oracle = open_engine(tmp_path / "tiny", device="cuda"), open_engine(tiny, backend="cpu")
-    assert_equal_engines(engine, oracle, [50, 20, 31, 30, 29, 30], 5)
+    assert_equal_engines(engine, oracle, [32, 20, 31, 30, 29, 30], 5)
     assert_equal_streams(engine, oracle)
 
 

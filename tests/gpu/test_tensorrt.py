@@ -33,7 +33,7 @@ def folder(tiny, tmp_path_factory):
 
 def test_equals_the_engine_in_batches_and_streams(folder, tiny, caplog):
     engine, oracle = open_engine(folder, backend="tensorrt"), open_engine(tiny, backend="cpu")
-    assert_equal_engines(engine, oracle, [50, 20, 31, 30, 29, 30], 5)
+    assert_equal_engines(engine, oracle, [32, 20, 31, 30, 29, 30], 5)
     assert_equal_streams(engine, oracle)
     assert "without a CUDA graph" not in caplog.text and "building them" not in caplog.text
 

@@ -19,7 +19,7 @@ pytestmark = needs_triton
 # size, context, lookback, horizon, precision
 CASES = [
     ("small", 512, 400, 24, "float32"),
-    ("small", 128, 140, 20, "float32"),
+    ("small", 128, 125, 20, "float32"),
     ("small", 512, 400, 8, "float16"),
     ("mini", 2048, 2040, 4, "float32"),
     ("base", 512, 200, 4, "float32"),

@@ -29,9 +29,9 @@ class BundleEngine(Engine):
             policy = PoolPolicy(same_lengths=True)
         else:
             # TensorRT's caches always have the lengths of the limits.
-            policy = PoolPolicy(min_history=limits.lookback, min_horizon=limits.horizon)
+            policy = PoolPolicy(min_history=stages.manifest.model.context, min_horizon=limits.horizon)
         super().__init__(stages, backend, policy)
-        self.manifest, self.max_lookback = stages.manifest, limits.lookback
+        self.manifest = stages.manifest
 
     def forecast(
         self, windows: Sequence[Window], uniforms: np.ndarray, sampling: Sampling, progress: Progress | None = None

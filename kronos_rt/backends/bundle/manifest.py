@@ -31,8 +31,6 @@ KIND = "kronos-rt bundle"
 FORMAT = StoredFormat(version=2, error=ModelError)
 FILES = (WEIGHTS, *GRAPH_FILES.values())
 _REPLACE = "Copy the bundle again, or export it again."
-# The encoder's caches may be longer than the lookback: a capacity is rounded up, and a stream keeps positions free.
-_SPARE_HISTORY = 128
 
 
 class Limits(NamedTuple):
@@ -42,7 +40,7 @@ class Limits(NamedTuple):
         batch: series in one call of a stage graph. More take several calls.
         paths: paths for each series.
         horizon: bars ahead.
-        lookback: bars of history.
+        lookback: bars of history. Whatever it says, a history is cut to the context.
     """
 
     batch: int
@@ -81,9 +79,7 @@ class Manifest:
 
     def capacity(self, stage: Stage) -> int:
         """Return the most positions that the caches which `stage` writes can be asked to hold."""
-        if stage.is_suffix:
-            return self.limits.horizon
-        return self.limits.lookback + _SPARE_HISTORY if stage.stack == "encoder" else self.model.context
+        return self.limits.horizon if stage.is_suffix else self.model.context
 
     def content(self) -> dict[str, Any]:
         """Return the JSON object to store, without its checksum."""

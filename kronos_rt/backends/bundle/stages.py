@@ -112,17 +112,12 @@ class BundleStages:
         """See `Stages.state`. The state holds one CacheBuffer, and no rotary table, since the graphs hold those.
 
         Raises:
-            OptionError: if the caches would be larger than the bundle's limits allow.
+            OptionError: if the caches of paths would be larger than the bundle's limits allow.
             BackendError: if the device has no memory for them.
         """
         stage = Stage(stack, is_suffix=after > 0)
         if stage.is_suffix:
             self.require(paths, capacity)
-        elif capacity > self.manifest.capacity(stage):
-            raise OptionError(
-                f"this bundle was exported for a lookback of at most {self.manifest.limits.lookback:,}: lower "
-                "`lookback`, or export it again with a larger --max-lookback"
-            )
         # "step" comes before "draw" in STAGES, so the first graph of a stage is one that takes all of its caches.
         graph = next(graph for graph in STAGES if STAGES[graph] == stage)
         inputs = self._signatures[graph].inputs

@@ -122,14 +122,14 @@ def test_a_streams_update_is_one_graph_one_upload_and_one_read(tiny, fake, lookb
 @pytest.mark.parametrize("budget", [1 << 30, 400_000])
 def test_after_warmup_no_smaller_call_captures_or_allocates(tiny, fake, budget):
     kernels = fake.kernels()
-    kernels.budget = kernels.budget._replace(bytes=budget, rows=100)
+    kernels.budget = kernels.budget._replace(bytes=budget, rows=50)
     engine = Engine(Forward(tiny, kernels), "triton")
-    engine.warmup(series=5, lookback=70, horizon=19, paths=6)
-    engine.forecast([window(200, 2)], uniforms(1, 1, 2), Sampling())  # a larger call doesn't undo it
-    whole = window(70, 19)
+    engine.warmup(series=5, lookback=30, horizon=19, paths=6)
+    engine.forecast([window(32, 2)], uniforms(1, 1, 2), Sampling())  # a larger call doesn't undo it
+    whole = window(30, 19)
 
     @settings(max_examples=40, derandomize=True, deadline=None)
-    @given(st.lists(st.integers(1, 70), min_size=1, max_size=5), st.integers(1, 6), st.integers(1, 19))
+    @given(st.lists(st.integers(1, 30), min_size=1, max_size=5), st.integers(1, 6), st.integers(1, 19))
     def check(lengths, paths, horizon):
         fake.counts.clear()
         windows = [whole._replace(bars=whole.bars[:length]) for length in lengths]

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from kronos_rt.data.cleaning import first_row_needed, recent_history, stretches
+from kronos_rt.data.cleaning import clean_series, first_row_needed, recent_history, stretches
 from kronos_rt.data.series import Changes
 from kronos_rt.io.readers.reading import to_series
 from tests.data.bars import PRICES, known_bars
@@ -289,8 +289,23 @@ def test_the_rules_take_little_from_real_markets(test_data):
     assert bars > 1_300_000
     # Three more of the 156 bonus issues come at the end of a long suspension, where the history starts anyway.
     assert (dropped, breaks, bonus_issues) == (0, 18, 153)
-    assert holes["fx_mt5_1h"] == holes["cn_600977_5m"] == holes["us_stocks_1d"] == holes["crypto_binance_5m"] == 0
-    assert holes["us_stocks_5m"] <= 3
+    assert {name: count for name, count in holes.items() if count} == {
+        "cn_csi300_1d_2017_2020": 51,
+        "crypto_binance_1d": 9,
+        "fx_cfd_dukascopy_1h": 2,
+        "fx_mt5_1d": 1,
+        "us_stocks_5m": 1,
+    }
+
+
+def test_real_markets_bonus_issues_are_found_on_their_first_day(test_data):
+    by_code = by_own_bars = 0
+    for series in to_series(test_data / "corpus" / "cn_csi300_1d_2017_2020.parquet"):
+        for row in np.flatnonzero(series.columns[0][1:] < 0.89 * series.columns[3][:-1]) + 1:
+            past = series.cut(0, row + 1)
+            by_code += row in [one.bar for one in clean_series(past).adjustments]
+            by_own_bars += row in [one.bar for one in clean_series(past._replace(symbol=None)).adjustments]
+    assert (by_code, by_own_bars) == (156, 95)
 
 
 def test_a_streams_pieces_need_no_pandas():

@@ -1,16 +1,14 @@
 """Choosing a backend and a device, and opening an engine on them. Each backend's libraries load only when chosen."""
 
 import contextlib
-import ctypes
 import functools
 import logging
 import os
-import sys
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 
-from kronos_kernels.api import Kernels
+from kronos_rt.backends import driver
 from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
@@ -19,7 +17,7 @@ from kronos_rt.model.checkpoint import Checkpoint, check_context, load_checkpoin
 from kronos_rt.model.sources import Source, local_folder
 
 BACKENDS = ("auto", "cpu", "torch", "triton", "onnx", "tensorrt")
-PRECISIONS = {"cpu": ("float32", "int16", "int8"), "torch": ("float32",)}
+CPU_PRECISIONS = ("float32", "int16", "int8")
 MAX_THREADS = 256
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # A step is some 60 calls, and all threads meet after each one, so more threads than this gain little.
@@ -54,7 +52,8 @@ def open_engine(
     Args:
         model: a model's name, folder or Checkpoint, or the folder of a bundle.
         tokenizer: the tokenizer's name or folder, if not the one that belongs to the model.
-        backend: one of BACKENDS. "auto" takes an NVIDIA GPU if PyTorch can use one, and otherwise the CPU.
+        backend: one of BACKENDS. "auto" takes the first of "triton" and "torch" that works on an NVIDIA GPU, and
+            otherwise the CPU. It logs one warning with the cause if it passes over one of them.
         device: "auto", "cpu", "cuda", the like of "cuda:1", or for backend "torch" any device of PyTorch.
         precision: "float32"; on backend "cpu" also "int16" or "int8"; on "triton" also "float16".
         max_context: the most bars that the predictor sees, if not the model's own context.
@@ -85,41 +84,51 @@ def open_engine(
     if backend in ("onnx", "tensorrt"):
         raise OptionError(f"backend {backend!r} runs an exported bundle: make one with `kronos-rt export`")
     # A missing PyTorch is reported before the weights are downloaded.
-    if backend == "auto":
-        backend = _default_backend(device)
-    elif backend != "cpu":
+    if backend == "auto" and not _may_use_torch(device):
+        backend = "cpu"
+    elif backend not in ("auto", "cpu"):
         _require_torch(f"backend {backend!r}")
     if isinstance(model, Checkpoint):
         checkpoint = replace(model, context=max_context or model.context)
     else:
         checkpoint = load_checkpoint(model, tokenizer, revision=revision, max_context=max_context)
+    open_cpu = functools.partial(_open_cpu, checkpoint, device, threads)
+    if backend == "cpu":
+        return open_cpu(precision)
+    from kronos_rt.backends import automatic, gpu
+
+    if backend == "torch":
+        return gpu.open_torch(checkpoint, device, precision)
     if backend == "triton":
-        from kronos_rt.backends.gpu import open_triton
-
-        return open_triton(checkpoint, device, precision)
-    if precision not in PRECISIONS[backend]:
-        choices = " or ".join(PRECISIONS[backend])
-        raise OptionError(f"precision must be {choices} on backend {backend!r}, not {precision!r}")
-    kernels = _cpu_kernels(device, precision, threads) if backend == "cpu" else _torch_kernels(device)
-    return Engine(Forward(checkpoint, kernels), backend)
-
-
-def _default_backend(device: str) -> str:
-    if device == "cpu":
-        return "cpu"
-    if device != "auto":
-        _require_torch(f"device {device!r}")
-    elif not _has_nvidia_driver():
-        return "cpu"
-    else:
         try:
-            _require_torch("this machine's NVIDIA GPU")
-        except MissingExtraError as error:
-            _warn_once(f'running on the CPU, since {error}. With device="cpu" this is not shown')
-            return "cpu"
-    from kronos_rt.backends.gpu import default_backend
+            return gpu.open_triton(checkpoint, device, precision)
+        except BackendError as error:
+            raise BackendError(f'{error}. Use backend="torch"') from error
+    engine, causes = automatic.open_best(checkpoint, device, precision, open_cpu)
+    if causes:
+        _warn_once(
+            f"running on backend {engine.backend!r}{_precision_note(precision)}, since {'; and '.join(causes)}. "
+            f'With backend="{engine.backend}" this is not shown'
+        )
+    return engine
 
-    return default_backend(device)
+
+def _precision_note(asked: str) -> str:
+    return "" if asked == "float32" else f" in float32 instead of {asked}"
+
+
+def _may_use_torch(device: str) -> bool:
+    """Whether "auto" should look beyond the CPU. It raises MissingExtraError if a named device needs PyTorch."""
+    if device == "cpu" or (device == "auto" and driver.cuda_version() is None):
+        return False
+    try:
+        _require_torch("this machine's NVIDIA GPU" if device == "auto" else f"device {device!r}")
+    except MissingExtraError as error:
+        if device != "auto":
+            raise
+        _warn_once(f'running on the CPU, since {error}. With device="cpu" this is not shown')
+        return False
+    return True
 
 
 def _require_torch(feature: str) -> None:
@@ -132,34 +141,13 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-def _has_nvidia_driver() -> bool:
-    """We ask this before we ask PyTorch for a GPU, because importing PyTorch takes seconds and 500 MB."""
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
-
-
-def _cpu_kernels(device: str, precision: str, threads: int) -> Kernels:
+def _open_cpu(checkpoint: Checkpoint, device: str, threads: int, precision: str) -> Engine:
+    if precision not in CPU_PRECISIONS:
+        raise OptionError(f"precision must be {' or '.join(CPU_PRECISIONS)} on backend 'cpu', not {precision!r}")
     if device not in ("auto", "cpu"):
         raise OptionError(f"backend 'cpu' can't run on device {device!r}")
     try:
         from kronos_kernels.cpu import CpuKernels
     except ImportError as error:  # Numba or llvmlite is missing, or is of a version that is not supported.
         raise BackendError(f"backend 'cpu' can't start: {error}") from error
-    return CpuKernels(threads, precision)
-
-
-def _torch_kernels(device: str) -> Kernels:
-    import torch
-
-    from kronos_kernels.reference import ReferenceKernels
-
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise BackendError(f"PyTorch can't use device {device!r}: {str(error).splitlines()[0]}") from error
-    return ReferenceKernels(device)
+    return Engine(Forward(checkpoint, CpuKernels(threads, precision)), "cpu")

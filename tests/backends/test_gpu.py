@@ -1,4 +1,4 @@
-"""Which backend a machine gets, and what a user is told when it can't be Triton."""
+"""The checks before and at the load of a GPU backend, and what a user is told when one fails."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kronos_kernels.reference.memory import rounds_products
-from kronos_rt.backends import gpu
+from kronos_rt.backends import driver, gpu
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.compare import compare, random_window
 from kronos_rt.engine.core import Engine
@@ -31,20 +31,12 @@ class NoCompiler:
 def usable_gpu(monkeypatch):
     """PyTorch and Triton report two GPUs that can run the kernels."""
     monkeypatch.setattr("kronos_kernels.triton.INTERPRETED", False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(driver, "cuda_version", lambda: 13000)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=object()))
-
-
-@pytest.mark.parametrize(("device", "backend"), [("auto", "triton"), ("cuda:1", "triton"), ("mps", "torch")])
-def test_triton_is_the_default_on_a_usable_gpu(usable_gpu, device, backend):
-    assert gpu.default_backend(device) == backend
-
-
-def test_a_driver_with_no_gpu_gets_the_cpu(usable_gpu, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert gpu.default_backend("auto") == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -53,15 +45,16 @@ def test_a_driver_with_no_gpu_gets_the_cpu(usable_gpu, monkeypatch):
         (lambda patch: patch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5)), "7.5, under 8.0"),
         (lambda patch: patch.setattr(torch.version, "hip", "7.0"), "no such NVIDIA GPU"),
         (lambda patch: patch.setattr(torch.cuda, "device_count", lambda: 1), "no such NVIDIA GPU"),
+        (lambda patch: patch.setattr(driver, "cuda_version", lambda: 12020), "CUDA 12.2.*driver 580 or later"),
+        (lambda patch: patch.setattr(torch.version, "cuda", None), "built without CUDA"),
         (lambda patch: patch.setitem(sys.modules, "triton", None), "not installed"),
         (lambda patch: patch.setattr(triton, "__version__", "3.5.1+git1"), "older than 3.6"),
         (lambda patch: patch.setattr(triton.runtime, "driver", NoCompiler()), "C compiler"),
         (lambda patch: patch.setattr("kronos_kernels.triton.INTERPRETED", True), "TRITON_INTERPRET is set"),
     ],
 )
-def test_an_obstacle_means_torch_or_is_named(tiny, usable_gpu, monkeypatch, change, message):
+def test_an_obstacle_is_named(tiny, usable_gpu, monkeypatch, change, message):
     change(monkeypatch)
-    assert gpu.default_backend("cuda:1") == "torch"
     with pytest.raises(KronosError, match=f'{message}.*backend="torch"'):
         open_engine(tiny, backend="triton", device="cuda:1")
 

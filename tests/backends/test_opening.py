@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kronos_rt.backends import opening
+from kronos_rt.backends import driver, opening
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.errors import MissingExtraError
 
@@ -35,7 +35,7 @@ def test_what_needs_torch_gives_the_install_command_before_it_reads_the_model(no
 
 
 def test_a_driver_without_torch_gets_the_cpu_and_one_warning(tiny, no_torch, monkeypatch, caplog):
-    monkeypatch.setattr(opening, "_has_nvidia_driver", lambda: True)
+    monkeypatch.setattr(driver, "cuda_version", lambda: 13000)
     assert [open_engine(tiny, threads=1).backend for _ in range(2)] == ["cpu", "cpu"]
     (warning,) = [record for record in caplog.records if record.name == "kronos_rt"]
     assert warning.levelname == "WARNING" and "NVIDIA GPU" in warning.message and INSTALL in warning.message
@@ -47,7 +47,7 @@ def test_a_driver_without_torch_gets_the_cpu_and_one_warning(tiny, no_torch, mon
 def test_no_warning_without_a_driver_or_when_the_cpu_is_asked_for(
     tiny, no_torch, monkeypatch, caplog, has_driver, options
 ):
-    monkeypatch.setattr(opening, "_has_nvidia_driver", lambda: has_driver)
+    monkeypatch.setattr(driver, "cuda_version", lambda: 13000 if has_driver else None)
     assert open_engine(tiny, threads=1, **options).backend == "cpu"
     assert not [record for record in caplog.records if record.name == "kronos_rt"]
 

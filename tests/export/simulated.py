@@ -6,6 +6,7 @@ see every call first, which checks its arguments; `test_tensorrt.py` compares th
 """
 
 import ctypes
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,7 +18,8 @@ from kronos_rt.backends.bundle.trt_builder import profile
 
 class Cuda:
     def __init__(self, real):
-        self.real, self.device, self.blocks, self.launches = real, 0, {}, 0
+        self.real, self.blocks, self.launches = real, {}, 0
+        self.capability, self.contexts, self._thread = (8, 9), set(), threading.local()
         self.queue, self.captured, self.graphs = [], None, {}
 
     def __getattr__(self, name):
@@ -27,10 +29,29 @@ class Cuda:
             return real
 
         def call(*arguments):
+            if name != "cudaGetDeviceCount" and not self.stack:
+                self.contexts.add(0)  # With no current context, the runtime creates one on the first GPU.
             results = len(real(*arguments))  # With no driver, the real function only parses its arguments.
             return (self.real.cudaError_t.cudaSuccess, getattr(self, f"_{name}")(*arguments))[:results]
 
         return call
+
+    @property
+    def stack(self):
+        """This thread's current contexts. A context is the number of its GPU."""
+        return vars(self._thread).setdefault("stack", [])
+
+    def driver(self, real):
+        """A stand-in for the driver's bindings, whose real functions can't be called without a driver."""
+        ok = real.CUresult.CUDA_SUCCESS
+        functions = {
+            "cuDeviceGet": lambda index: (ok, index),
+            "cuDevicePrimaryCtxRetain": lambda device: (ok, self.contexts.add(device) or device),
+            "cuCtxPushCurrent": lambda context: (self.stack.append(context) or ok,),
+            "cuCtxPopCurrent": lambda: (ok, self.stack.pop()),
+        }
+        assert all(hasattr(real, name) for name in functions)
+        return SimpleNamespace(CUresult=real.CUresult, **functions)
 
     def enqueue(self, work):
         (self.queue if self.captured is None else self.captured).append(work)
@@ -42,14 +63,8 @@ class Cuda:
     def _cudaGetDeviceCount(self):
         return 2
 
-    def _cudaGetDevice(self):
-        return self.device
-
-    def _cudaSetDevice(self, index):
-        self.device = index
-
     def _cudaGetDeviceProperties(self, index):
-        return SimpleNamespace(name=b"Simulated\0\0", major=8, minor=9)
+        return SimpleNamespace(name=b"Simulated\0\0", major=self.capability[0], minor=self.capability[1])
 
     def _cudaStreamCreateWithFlags(self, flags):
         return 1

@@ -127,7 +127,7 @@ def test_the_users_choice_of_telemetry_stands(monkeypatch):
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "0"
 
 
-def test_asking_for_cuda_and_getting_the_cpu_is_an_error(bundle, monkeypatch, caplog):
+def test_asking_for_cuda_and_getting_the_cpu_is_an_error(bundle, monkeypatch, caplog, capsys):
     library = ort.import_onnxruntime()
     monkeypatch.setattr(library, "get_available_providers", lambda: [ort.CPU])
     with pytest.raises(BackendError, match="has no CUDA"):
@@ -135,11 +135,15 @@ def test_asking_for_cuda_and_getting_the_cpu_is_an_error(bundle, monkeypatch, ca
     # The GPU build without a driver only logs, and makes a session on the CPU.
     real = library.InferenceSession
     monkeypatch.setattr(library, "get_available_providers", lambda: [ort.CUDA, ort.CPU])
-    monkeypatch.setattr(library, "preload_dlls", lambda: None)
+    monkeypatch.setattr(library, "preload_dlls", lambda: print("Failed to load libcudnn.so.9"))
     monkeypatch.setattr(library, "InferenceSession", lambda *given, **_: real(*given, providers=[ort.CPU]))
     with pytest.raises(BackendError, match="could not start CUDA on GPU 1"):
         kronos_rt.load(bundle, device="cuda:1")
     assert kronos_rt.load(bundle, threads=1).backend == "onnx" and "running on the CPU" in caplog.text
+    assert capsys.readouterr().out == ""
+    monkeypatch.setattr("kronos_rt.backends.driver.cuda_version", lambda: 12080)
+    with pytest.raises(BackendError, match=r"supports CUDA 12\.8.*driver 580 or later"):
+        kronos_rt.load(bundle, device="cuda")
 
 
 @pytest.mark.parametrize(

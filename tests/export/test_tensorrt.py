@@ -23,6 +23,7 @@ from kronos_rt.backends.opening import open_engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import BackendError, MissingExtraError
 from kronos_rt.model.checkpoint import random_checkpoint
+from kronos_rt.model.config import PredictorConfig
 from tests.engine.windows import uniforms, window
 from tests.export import simulated
 from tests.export.equality import assert_equal_engines, assert_equal_streams
@@ -62,8 +63,11 @@ def unbuilt(built, tmp_path, monkeypatch):
 def gpu(unbuilt, monkeypatch):
     device = simulated.Cuda(bindings)
     monkeypatch.setattr(cuda, "runtime", lambda: device)
+    driver = device.driver(cuda.driver())
+    monkeypatch.setattr(cuda, "driver", lambda: driver)
     monkeypatch.setattr(trt, "Runtime", lambda logger: simulated.Runtime(device, unbuilt, read_manifest(unbuilt)))
-    return device
+    yield device
+    gc.collect()  # Handles must be released while the stand-ins are in place.
 
 
 @pytest.mark.exhaustive
@@ -79,6 +83,27 @@ def test_without_a_gpu(built, caplog):
         with pytest.raises(BackendError, match="needs an NVIDIA GPU"):
             kronos_rt.load(built, **options)
     assert kronos_rt.load(built, threads=1).backend == "onnx" and "runs on ONNX Runtime" in caplog.text
+
+
+def test_an_old_driver_is_named(built, monkeypatch, caplog):
+    monkeypatch.setattr("kronos_rt.backends.driver.cuda_version", lambda: 12040)
+    with pytest.raises(BackendError, match=r"supports CUDA 12\.4.*driver 580 or later"):
+        kronos_rt.load(built, backend="tensorrt")
+    assert kronos_rt.load(built, threads=1).backend == "onnx" and "driver 580" in caplog.text
+
+
+def test_tensorrt_for_rtx_refuses_turing_before_it_builds(gpu, unbuilt, caplog):
+    gpu.capability = (7, 5)
+    with pytest.raises(BackendError, match="no float32 products on Simulated sm75"):
+        open_engine(unbuilt, backend="tensorrt")
+    assert open_engine(unbuilt, threads=1).backend == "onnx" and "sm75" in caplog.text
+    assert not trt_builder._build.called
+
+
+def test_a_vocabulary_that_tensorrt_can_not_sort_is_refused():
+    trt_builder.require_buildable(PredictorConfig(11, 11, 1, 24, 2, 10))
+    with pytest.raises(BackendError, match=r"4,096 \(a subtoken of 12 bits\).*--format onnx"):
+        trt_builder.require_buildable(PredictorConfig(4, 12, 1, 24, 2, 10))
 
 
 def test_a_failed_build_says_why(built, monkeypatch):
@@ -142,7 +167,7 @@ def test_the_runner_equals_the_engine(gpu, unbuilt, cpu_engine, caplog):
     assert_equal_engines(engine, cpu_engine, [32, 20, 31, 30, 29, 30], 5)
     assert_equal_engines(engine, cpu_engine, [16], 14)
     assert_equal_streams(engine, cpu_engine)
-    assert gpu.device == 0 and "without a CUDA graph" not in caplog.text
+    assert not gpu.stack and "without a CUDA graph" not in caplog.text
 
     job = [window(20, 6)], uniforms(1, 4, 6), Sampling()
     first, _, launches = engine.forecast(*job), engine.forecast(*job), gpu.launches
@@ -152,7 +177,7 @@ def test_the_runner_equals_the_engine(gpu, unbuilt, cpu_engine, caplog):
 
     del engine
     gc.collect()
-    assert not gpu.blocks and not gpu.graphs
+    assert not gpu.blocks and not gpu.graphs and gpu.contexts == {1}
 
 
 def test_an_engine_that_can_not_be_captured_still_runs(gpu, unbuilt, cpu_engine, monkeypatch, caplog):
@@ -167,7 +192,7 @@ def test_a_missing_device_and_an_engine_that_is_refused(gpu, unbuilt, monkeypatc
         open_engine(unbuilt, device="cuda:2")
     monkeypatch.setattr(simulated.Runtime, "deserialize_cuda_engine", lambda *_: None)
     with pytest.raises(BackendError, match="could not load encode on Simulated sm89"):
-        open_engine(unbuilt)
+        open_engine(unbuilt, backend="tensorrt")
 
 
 @pytest.mark.parametrize("name", ["Runtime", "ICudaEngine", "IRuntimeConfig", "IExecutionContext"])

@@ -3,12 +3,13 @@
 import ctypes
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from kronos_rt.backends.bundle.runner import DeviceBuffer
+from kronos_rt.backends.driver import too_old_for
 from kronos_rt.errors import BackendError
 
 
@@ -17,6 +18,13 @@ def runtime() -> Any:
     from cuda.bindings import runtime
 
     return runtime
+
+
+def driver() -> Any:
+    """Return the module `cuda.bindings.driver`. It raises the same error as `runtime`."""
+    from cuda.bindings import driver
+
+    return driver
 
 
 def _call(name: str, *arguments: Any) -> Any:
@@ -32,6 +40,14 @@ def _call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+def _call_driver(name: str, *arguments: Any) -> Any:
+    """Do as `_call` for a function of CUDA's driver. The runtime must have found a GPU before."""
+    status, *results = getattr(driver(), name)(*arguments)
+    if status != driver().CUresult.CUDA_SUCCESS:
+        raise BackendError(f"CUDA's {name} failed with {status.name}")
+    return results[0] if results else None
+
+
 def has_gpu() -> bool:
     """Return whether cuda-bindings is installed and finds a GPU."""
     try:
@@ -40,12 +56,31 @@ def has_gpu() -> bool:
         return False
 
 
-class _Owned:
-    """A CUDA handle. The function named `release` is called on it when this object is dropped."""
+@contextmanager
+def _inside(context: Any) -> Iterator[None]:
+    """Make a CUDA context current in this thread, and then put back what was current before, which may be nothing.
 
-    def __init__(self, handle: Any, release: str) -> None:
+    Going back with cudaSetDevice would create a context on the earlier device, which is GPU 0 by default.
+    """
+    _call_driver("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        _call_driver("cuCtxPopCurrent")
+
+
+def _release(context: Any, function: Callable[[Any], object], handle: Any) -> None:
+    # Any thread may drop a handle, and a call of the runtime with no current context would create one on GPU 0.
+    with suppress(BackendError), _inside(context):
+        function(handle)
+
+
+class _Owned:
+    """A handle in a CUDA context. The function named `release` is called on it when this object is dropped."""
+
+    def __init__(self, context: Any, handle: Any, release: str) -> None:
         self.handle = handle
-        weakref.finalize(self, getattr(runtime(), release), handle).atexit = False
+        weakref.finalize(self, _release, context, getattr(runtime(), release), handle).atexit = False
 
 
 class Gpu:
@@ -58,6 +93,7 @@ class Gpu:
 
     Attributes:
         name: the GPU's model and compute capability.
+        capability: that compute capability, as two numbers.
         stream: the stream's handle.
 
     Raises:
@@ -66,40 +102,36 @@ class Gpu:
     """
 
     def __init__(self, index: int) -> None:
-        self._index, self._api = index, runtime()
+        self._api = runtime()
         if not has_gpu():
-            raise BackendError("TensorRT needs an NVIDIA GPU and its driver, and CUDA finds none")
+            cause = too_old_for("cuda-bindings", self._api.CUDART_VERSION // 1000) or "CUDA finds none"
+            raise BackendError(f"TensorRT needs an NVIDIA GPU and its driver, and {cause}")
         count = _call("cudaGetDeviceCount")
         if index >= count:
             raise BackendError(f"there is no device cuda:{index}: CUDA finds {count}")
+        self._context = _call_driver("cuDevicePrimaryCtxRetain", _call_driver("cuDeviceGet", index))
         with self.current():
             properties = _call("cudaGetDeviceProperties", index)
             stream = _call("cudaStreamCreateWithFlags", self._api.cudaStreamNonBlocking)
         name = properties.name.partition(b"\0")[0].decode(errors="replace")
         self.name = f"{name} sm{properties.major}{properties.minor}"
+        self.capability = (properties.major, properties.minor)
         self.stream = int(stream)
-        self._stream_owner = _Owned(stream, "cudaStreamDestroy")
+        self._stream_owner = _Owned(self._context, stream, "cudaStreamDestroy")
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
-        """Make this GPU the calling thread's current device, and restore the earlier one afterwards."""
-        before = _call("cudaGetDevice")
-        _call("cudaSetDevice", self._index)
-        try:
-            yield
-        finally:
-            if before != self._index:
-                _call("cudaSetDevice", before)
+    def current(self) -> AbstractContextManager[None]:
+        """Make this GPU the calling thread's current device inside the block. No other GPU is touched."""
+        return _inside(self._context)
 
     def zeros(self, size: int) -> DeviceBuffer:
         """Return `size` bytes on the GPU, and enqueue setting them to zero."""
-        memory = _Owned(int(_call("cudaMalloc", size)), "cudaFree")
+        memory = _Owned(self._context, int(_call("cudaMalloc", size)), "cudaFree")
         _call("cudaMemsetAsync", memory.handle, 0, size, self.stream)
         return DeviceBuffer(memory.handle, memory)
 
     def pinned(self, size: int) -> np.ndarray:
         """Return `size` bytes of page-locked host memory, which a CUDA graph can copy to and from."""
-        memory = _Owned(int(_call("cudaMallocHost", size)), "cudaFreeHost")
+        memory = _Owned(self._context, int(_call("cudaMallocHost", size)), "cudaFreeHost")
         block: Any = (ctypes.c_uint8 * size).from_address(memory.handle)
         block.owner = memory  # The array holds the block, so the memory lasts as long as the array.
         return np.frombuffer(block, np.uint8)
@@ -119,6 +151,6 @@ class Gpu:
         try:
             enqueue()
         finally:
-            graph = _Owned(_call("cudaStreamEndCapture", self.stream), "cudaGraphDestroy")
-        executable = _Owned(_call("cudaGraphInstantiate", graph.handle, 0), "cudaGraphExecDestroy")
+            graph = _Owned(self._context, _call("cudaStreamEndCapture", self.stream), "cudaGraphDestroy")
+        executable = _Owned(self._context, _call("cudaGraphInstantiate", graph.handle, 0), "cudaGraphExecDestroy")
         return lambda: _call("cudaGraphLaunch", executable.handle, self.stream)

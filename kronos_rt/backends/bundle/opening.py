@@ -5,9 +5,8 @@ import re
 from numbers import Integral
 from pathlib import Path
 
-from kronos_rt.backends.bundle import cuda
 from kronos_rt.backends.bundle.engine import BundleEngine
-from kronos_rt.backends.bundle.manifest import Manifest, read_manifest
+from kronos_rt.backends.bundle.manifest import read_manifest
 from kronos_rt.backends.bundle.ort import CUDA, OnnxRunner, import_onnxruntime
 from kronos_rt.backends.bundle.stages import BundleStages
 from kronos_rt.backends.bundle.trt_runner import TensorRtRunner
@@ -51,18 +50,15 @@ def open_bundle(
         raise OptionError(f"backend {backend!r} can't run a bundle on device {device!r}")
 
     gpu_index, context = int(parsed["index"] or 0), int(max_context or context)
-    if _uses_tensorrt(folder, manifest, backend, device):
-        return BundleEngine(BundleStages(manifest, TensorRtRunner(folder, manifest, gpu_index), context), "tensorrt")
+    if manifest.format == "tensorrt" and backend != "onnx" and device != "cpu":
+        try:
+            runner = TensorRtRunner(folder, manifest, gpu_index)
+            return BundleEngine(BundleStages(manifest, runner, context), "tensorrt")
+        except BackendError as error:
+            if backend != "auto" or device != "auto":
+                raise
+            log.warning("%s runs on ONNX Runtime, since %s", folder, str(error))
     return BundleEngine(BundleStages(manifest, _onnx_runner(folder, device, gpu_index, threads), context), "onnx")
-
-
-def _uses_tensorrt(folder: Path, manifest: Manifest, backend: str, device: str) -> bool:
-    if manifest.format != "tensorrt" or backend == "onnx" or device == "cpu":
-        return False
-    if backend == "auto" and device == "auto" and not cuda.has_gpu():
-        log.warning("TensorRT has no GPU here, so %s runs on ONNX Runtime", folder)
-        return False
-    return True
 
 
 def _onnx_runner(folder: Path, device: str, gpu_index: int, threads: int) -> OnnxRunner:

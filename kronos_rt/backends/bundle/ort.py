@@ -1,6 +1,9 @@
 """A bundle's graphs on ONNX Runtime, on the CPU or on CUDA. Caches are bound as input and as output."""
 
+import contextlib
 import ctypes
+import io
+import logging
 import os
 import weakref
 from collections.abc import Mapping
@@ -13,12 +16,16 @@ import numpy as np
 from kronos_kernels.api import Budget
 from kronos_rt.backends.bundle.layout import GRAPH_FILES, STAGES, Stage
 from kronos_rt.backends.bundle.runner import Binding, Call, DeviceBuffer
+from kronos_rt.backends.driver import too_old_for
 from kronos_rt.errors import BackendError, needs_extra
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TELEMETRY = "ORT_DISABLE_TELEMETRY"
 _LOG_ERRORS_ONLY = 3
+_CUDA_MAJOR = 13  # of the builds that the extra "onnx-gpu" installs
 _SESSIONS: weakref.WeakSet[Any] = weakref.WeakSet()
+
+log = logging.getLogger("kronos_rt")
 
 
 def _keep_sessions() -> None:
@@ -70,7 +77,9 @@ def open_session(file: Path, threads: int, gpu_index: int | None = None) -> Any:
     # Each session has its own threads, which would go on spinning on the cores that the next one needs.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     providers: list[Any] = [CPU]
+    old_driver = None
     if gpu_index is not None:
+        old_driver = too_old_for("onnxruntime-gpu", _CUDA_MAJOR)
         if CUDA not in ort.get_available_providers():
             raise BackendError(
                 "this ONNX Runtime has no CUDA: run `pip uninstall onnxruntime`, then "
@@ -81,14 +90,21 @@ def open_session(file: Path, threads: int, gpu_index: int | None = None) -> Any:
     try:
         session = ort.InferenceSession(file, options, providers=providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's errors have no common base class.
-        raise BackendError(f"ONNX Runtime {ort.__version__} can't load {file}: {_reason(error)}") from error
+        cause = old_driver or _reason(error)
+        raise BackendError(f"ONNX Runtime {ort.__version__} can't load {file}: {cause}") from error
     if gpu_index is not None and CUDA not in session.get_providers():
-        raise BackendError(
-            f"ONNX Runtime could not start CUDA on GPU {gpu_index}, and would run on the CPU. Check the driver and the "
-            "CUDA and cuDNN libraries, or ask for device 'cpu'"
-        )
+        advice = old_driver or "check the driver and the CUDA and cuDNN libraries"
+        raise BackendError(f"ONNX Runtime could not start CUDA on GPU {gpu_index}; {advice}. Or ask for device 'cpu'")
     _SESSIONS.add(session)
     return session
+
+
+def _preload_cuda(ort: ModuleType) -> None:
+    """Load CUDA and cuDNN from where pip installed them. What that prints is logged, since stdout may be a CSV."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        ort.preload_dlls()
+    if printed.getvalue():
+        log.info("ONNX Runtime: %s", printed.getvalue().strip())
 
 
 def _reason(error: Exception) -> str:
@@ -116,7 +132,7 @@ class OnnxRunner:
             self.device, self._ort_device = f"cuda:{gpu_index}", ("cuda", gpu_index)
             self.budget = Budget(bytes=1 << 30, rows=8192)
             if CUDA in self._ort.get_available_providers():
-                self._ort.preload_dlls()  # This finds CUDA and cuDNN where pip installed them.
+                _preload_cuda(self._ort)
         self._sessions = {graph: open_session(folder / GRAPH_FILES[graph], threads, gpu_index) for graph in STAGES}
 
     def capacity(self, stage: Stage, positions: int) -> int:

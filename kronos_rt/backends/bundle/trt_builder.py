@@ -12,9 +12,11 @@ from kronos_rt.backends.bundle.cuda import Gpu
 from kronos_rt.backends.bundle.layout import GRAPH_FILES, STAGES, WEIGHTS, Stage
 from kronos_rt.backends.bundle.manifest import Manifest
 from kronos_rt.backends.bundle.trt_library import Library
-from kronos_rt.errors import needs_extra
+from kronos_rt.errors import BackendError, needs_extra
+from kronos_rt.model.config import PredictorConfig
 
 ALIGNMENT = 256  # in bytes, of every address that TensorRT is given
+_LONGEST_SORT = 3840  # TensorRT's limit for TopK
 
 # TensorRT chooses its kernels for a forecast of this size.
 _USUAL_PATHS, _USUAL_LOOKBACK, _USUAL_HORIZON = 32, 400, 24
@@ -33,6 +35,16 @@ class BuiltEngines(NamedTuple):
 
     engines: dict[str, bytes]
     timings: bytes
+
+
+def require_buildable(config: PredictorConfig) -> None:
+    """Raise a BackendError if no TensorRT can build the graphs of a predictor of this `config`."""
+    bits = max(config.s1_bits, config.s2_bits)
+    if 2**bits > _LONGEST_SORT:
+        raise BackendError(
+            f"TensorRT sorts at most {_LONGEST_SORT:,} values, and this model samples from {2**bits:,} (a subtoken of "
+            f"{bits} bits): export it with --format onnx"
+        )
 
 
 def fixed_capacity(manifest: Manifest, stage: Stage) -> int:
@@ -107,6 +119,7 @@ def build_engines(library: Library, folder: Path, manifest: Manifest, gpu: Gpu |
     Raises:
         BackendError: if onnx is missing, or TensorRT can't build a graph.
     """
+    require_buildable(manifest.model.predictor)
     engines = {}
     with needs_extra(library.extra, "building TensorRT engines"), gpu.current() if gpu else contextlib.nullcontext():
         for graph in STAGES:

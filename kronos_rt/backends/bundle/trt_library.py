@@ -11,6 +11,8 @@ from typing import Any
 from kronos_rt.backends.bundle import cuda
 from kronos_rt.errors import BackendError, MissingExtraError, needs_extra
 
+_OLDEST_RTX_CAPABILITY = (8, 0)
+
 log = logging.getLogger("kronos_rt")
 
 
@@ -58,9 +60,15 @@ class Library:
         return result
 
     def open_gpu(self, index: int) -> cuda.Gpu:
-        """Return the GPU of this `index`, or raise a BackendError if it or cuda-bindings is missing."""
+        """Return the GPU of this `index`, or raise a BackendError if it is missing or this library can't use it."""
         with needs_extra(self.extra, "running TensorRT"):
-            return cuda.Gpu(index)
+            gpu = cuda.Gpu(index)
+        if self.is_rtx and gpu.capability < _OLDEST_RTX_CAPABILITY:
+            raise BackendError(
+                f"TensorRT for RTX has no float32 products on {gpu.name}, and the tokenizer's encoder needs them: "
+                'use ONNX Runtime, or install ".[tensorrt]"'
+            )
+        return gpu
 
     def target(self, gpu: cuda.Gpu | None) -> str:
         """Return the name of the folder of engines that this library can run on `gpu`, on this platform."""

@@ -22,10 +22,7 @@ ODD = PredictorConfig(3, 5, 1, 24, 2, 10, learn_te=False), TokenizerConfig(6, 12
 
 # model, context, lookback, horizon
 CASES = [
-    *(
-        ("tiny", 32, *case)
-        for case in [(1, 1), (1, 5), (20, 12), (20, 13), (20, 14), (32, 3), (5, 32), (32, 32)]
-    ),
+    *(("tiny", 32, *case) for case in [(1, 1), (1, 5), (20, 12), (20, 13), (20, 14), (32, 3), (5, 32), (32, 32)]),
     ("odd", 16, 14, 5),
     ("demo", 512, 400, 4),
     ("demo", 512, 510, 5),

@@ -66,8 +66,7 @@ def gpu(unbuilt, monkeypatch):
     driver = device.driver(cuda.driver())
     monkeypatch.setattr(cuda, "driver", lambda: driver)
     monkeypatch.setattr(trt, "Runtime", lambda logger: simulated.Runtime(device, unbuilt, read_manifest(unbuilt)))
-    yield device
-    gc.collect()  # Handles must be released while the stand-ins are in place.
+    return device
 
 
 @pytest.mark.exhaustive

@@ -40,14 +40,6 @@ def _call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def _call_driver(name: str, *arguments: Any) -> Any:
-    """Do as `_call` for a function of CUDA's driver. The runtime must have found a GPU before."""
-    status, *results = getattr(driver(), name)(*arguments)
-    if status != driver().CUresult.CUDA_SUCCESS:
-        raise BackendError(f"CUDA's {name} failed with {status.name}")
-    return results[0] if results else None
-
-
 def has_gpu() -> bool:
     """Return whether cuda-bindings is installed and finds a GPU."""
     try:
@@ -56,31 +48,43 @@ def has_gpu() -> bool:
         return False
 
 
-@contextmanager
-def _inside(context: Any) -> Iterator[None]:
-    """Make a CUDA context current in this thread, and then put back what was current before, which may be nothing.
+class _CudaContext:
+    """The primary context of the GPU of this `index`. CUDA's runtime must have found that GPU before."""
 
-    Going back with cudaSetDevice would create a context on the earlier device, which is GPU 0 by default.
-    """
-    _call_driver("cuCtxPushCurrent", context)
-    try:
-        yield
-    finally:
-        _call_driver("cuCtxPopCurrent")
+    def __init__(self, index: int) -> None:
+        self._driver = driver()
+        self._handle = self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", index))
 
+    def _call(self, name: str, *arguments: Any) -> Any:
+        status, *results = getattr(self._driver, name)(*arguments)
+        if status != self._driver.CUresult.CUDA_SUCCESS:
+            raise BackendError(f"CUDA's {name} failed with {status.name}")
+        return results[0] if results else None
 
-def _release(context: Any, function: Callable[[Any], object], handle: Any) -> None:
-    # Any thread may drop a handle, and a call of the runtime with no current context would create one on GPU 0.
-    with suppress(BackendError), _inside(context):
-        function(handle)
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the context current in this thread, and then put back what was current before, which may be nothing.
+
+        Going back with cudaSetDevice would create a context on the earlier device, which is GPU 0 by default.
+        """
+        self._call("cuCtxPushCurrent", self._handle)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent")
+
+    def release(self, function: Callable[[Any], object], handle: Any) -> None:
+        """Call `function` on `handle` from any thread. With no current context, it would create one on GPU 0."""
+        with suppress(BackendError), self.current():
+            function(handle)
 
 
 class _Owned:
     """A handle in a CUDA context. The function named `release` is called on it when this object is dropped."""
 
-    def __init__(self, context: Any, handle: Any, release: str) -> None:
+    def __init__(self, context: _CudaContext, handle: Any, release: str) -> None:
         self.handle = handle
-        weakref.finalize(self, _release, context, getattr(runtime(), release), handle).atexit = False
+        weakref.finalize(self, context.release, getattr(runtime(), release), handle).atexit = False
 
 
 class Gpu:
@@ -109,7 +113,7 @@ class Gpu:
         count = _call("cudaGetDeviceCount")
         if index >= count:
             raise BackendError(f"there is no device cuda:{index}: CUDA finds {count}")
-        self._context = _call_driver("cuDevicePrimaryCtxRetain", _call_driver("cuDeviceGet", index))
+        self._context = _CudaContext(index)
         with self.current():
             properties = _call("cudaGetDeviceProperties", index)
             stream = _call("cudaStreamCreateWithFlags", self._api.cudaStreamNonBlocking)
@@ -121,7 +125,7 @@ class Gpu:
 
     def current(self) -> AbstractContextManager[None]:
         """Make this GPU the calling thread's current device inside the block. No other GPU is touched."""
-        return _inside(self._context)
+        return self._context.current()
 
     def zeros(self, size: int) -> DeviceBuffer:
         """Return `size` bytes on the GPU, and enqueue setting them to zero."""

@@ -144,7 +144,7 @@ class Runtime:
             paths = sample_paths(self.engine, inputs, settings, advance)
         if left_out:
             log.warning("left out %d of %d symbols", len(left_out), len(left_out) + len(inputs))
-        return Forecast(paths, inputs, self.label, settings, left_out, table.dropped, correction)
+        return Forecast(paths, inputs, self.label, settings, left_out, table.notes, correction)
 
     def walk_forward(
         self,

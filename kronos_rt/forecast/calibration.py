@@ -25,7 +25,9 @@ from kronos_rt.io.versioned import StoredFormat
 
 FORMAT = "kronos-rt calibration"
 # The stored widths hold only for `_spread` as it is, so a change there is a new version.
-_STORED = StoredFormat(1, OptionError)
+# Version 2 records whether the paths were independent. Those of version 1 were, which makes the median noisier, so its
+# bands are a few percent wider than stratified paths need. It is accepted for both kinds.
+_STORED = StoredFormat(2, OptionError)
 MIN_WINDOWS = 20
 _COVERAGES = np.r_[0:990:5, 990:1000]  # in thousandths: the bands whose widths are stored
 _DECAY = 0.94  # RiskMetrics' weight on the variance of the bar before
@@ -91,7 +93,7 @@ def _conditions(settings: Settings) -> dict[str, Any]:
     sampling = settings.sampling
     if sampling.temperature == 0 or sampling.top_k:
         sampling = Sampling(sampling.temperature, sampling.top_k if sampling.temperature else 0)
-    return {**vars(sampling), "samples": settings.samples, "raw": settings.raw}
+    return {**vars(sampling), "samples": settings.samples, "raw": settings.raw, "independent": settings.independent}
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,6 +191,8 @@ class Calibration:
                 sizes = describe_size(self.bar_size), describe_size(size)
                 raise OptionError("the calibration was made for another bar size: {}, not {}".format(*sizes))
         for name, value in _conditions(settings).items():
+            if name == "independent" and name not in self.sampling:  # It was made as version 1.
+                continue
             if (made := self.sampling.get(name)) != value:
                 raise OptionError(
                     f"the calibration was made for another sampling setting: `{name}` {made}, not {value}"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import PolyCollection
@@ -30,7 +31,7 @@ class ForecastPanel(NamedTuple):
 
     series: ForecastInput
     paths: np.ndarray  # [samples, horizon, 6]
-    bands: np.ndarray  # [horizon, 5]: the 10, 25, 50, 75 and 90% quantiles of close
+    bands: np.ndarray  # [horizon, 5]: the 10, 25, 50, 75 and 90% quantiles of close; NaN for too few paths
     outlook: str | None  # the figures beside the title; None if the forecast is unreliable
 
 
@@ -55,6 +56,30 @@ def save_picture(figure: Figure, path: str | os.PathLike[str]) -> None:
     check_picture(path)
     with atomic(path) as staged:
         figure.savefig(staged)
+
+
+def fonts_for(text: str) -> list[str]:
+    """Return font families for `text`: the default, and then installed ones with the characters that it lacks.
+
+    Matplotlib's default font has no Chinese, Japanese or Korean, and it tries only the fonts that it is given.
+    """
+
+    def lacking(characters: set[str], file: str) -> set[str]:
+        font = font_manager.get_font(file)
+        return {character for character in characters if not font.get_char_index(ord(character))}
+
+    families = list(rcParams["font.family"])
+    missing = lacking(set(filter(str.isprintable, text)), font_manager.findfont(font_manager.FontProperties()))
+    for entry in sorted(font_manager.fontManager.ttflist, key=lambda entry: ("Sans" not in entry.name, entry.name)):
+        if not missing:
+            break
+        # The "Last Resort" font has a placeholder for every character. Matplotlib's list may name a removed file.
+        if not entry.name.startswith("Last Resort") and os.path.exists(entry.fname):
+            still_missing = lacking(missing, entry.fname)
+            if still_missing != missing:
+                families.append(entry.name)
+            missing = still_missing
+    return families
 
 
 def plot_forecast(
@@ -87,7 +112,7 @@ def plot_forecast(
             axes.spines[["top", "right"]].set_visible(False)
             axes.tick_params(labelsize=9)
     figure.axes[0].legend(loc="best", ncols=2, fontsize=9, frameon=False)
-    figure.supxlabel(caption, x=0.995, ha="right", fontsize=9, color=_MUTED, parse_math=False)
+    figure.supxlabel(caption, x=0.995, ha="right", fontsize=9, color=_MUTED, fontfamily=fonts_for(caption), parse_math=False)
     if path is not None:
         save_picture(figure, path)
     return figure
@@ -126,11 +151,13 @@ def _draw_candles(axes: Axes, bars: np.ndarray) -> None:
 def _draw_future(axes: Axes, last_close: float, bands: np.ndarray, closes: np.ndarray) -> None:
     steps = np.arange(len(bands) + 1)
     q10, q25, median, q75, q90 = np.insert(bands.T, 0, last_close, axis=1)
-    axes.fill_between(steps, q10, q90, color=_FORECAST, alpha=0.14, linewidth=0, label="80% band")
-    axes.fill_between(steps, q25, q75, color=_FORECAST, alpha=0.26, linewidth=0, label="50% band")
+    for low, high, alpha, label in ((q10, q90, 0.14, "80% band"), (q25, q75, 0.26, "50% band")):
+        if np.isfinite(low).all():
+            axes.fill_between(steps, low, high, color=_FORECAST, alpha=alpha, linewidth=0, label=label)
     axes.plot(steps, median, color=_FORECAST, linewidth=2, label="Median close", zorder=3)
     axes.margins(y=0.1)
-    axes.set_ylim(axes.get_ylim())  # one wild path must not flatten the rest
+    if np.isfinite(bands).all():
+        axes.set_ylim(axes.get_ylim())  # One wild path must not flatten the bands.
     for i, path in enumerate(np.insert(closes, 0, last_close, axis=1)):
         axes.plot(steps, path, color=_FORECAST, linewidth=0.6, alpha=0.45, label=None if i else "Sampled paths")
 
@@ -158,7 +185,7 @@ def _label_times(axes: Axes, instants: np.ndarray, past: int, zone: str | None) 
 def _label_panel(axes: Axes, panel: ForecastPanel) -> None:
     symbol, horizon = panel.series.symbol, plural(len(panel.bands), "bar")
     title = f"{symbol[:40]}: the next {horizon}" if symbol else f"The next {horizon}"
-    axes.set_title(title, loc="left", fontsize=12, fontweight="bold", parse_math=False)
+    axes.set_title(title, loc="left", fontsize=12, fontweight="bold", fontfamily=fonts_for(title), parse_math=False)
     if panel.outlook is None:
         axes.set_title("Unreliable: the model can't see this history properly", loc="right", fontsize=10, color=_DOWN)
     else:

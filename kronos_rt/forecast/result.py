@@ -1,20 +1,25 @@
 """A forecast: sampled paths, and what follows from them. Frames are built only when asked for."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kronos_rt.data.clock import to_wall
+from kronos_rt.data.clock import format_instant, to_wall
 from kronos_rt.data.messages import plural
 from kronos_rt.data.scaling import clipped
-from kronos_rt.data.series import CLOSE, COLUMNS
+from kronos_rt.data.series import CLOSE, COLUMNS, HIGH, LOW
 from kronos_rt.errors import OptionError
+from kronos_rt.forecast import estimates
 from kronos_rt.forecast.health import describe_cleaning, health_frame, status_of, warning_of
 from kronos_rt.forecast.inputs import ForecastInput, LeftOut
+from kronos_rt.forecast.risk import DEFAULT_LEVEL, Position, expected_shortfall, touch_chances
+from kronos_rt.forecast.sampling import first_uniforms
+from kronos_rt.forecast.sampling_notes import level_note, log_once, ranking_note
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.model.label import ModelLabel
 
@@ -23,7 +28,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 QUANTILES = (0.1, 0.5, 0.9)
+_PLOTTED_LEVELS = np.array([0.1, 0.25, 0.5, 0.75, 0.9])
 _NOTES_IN_REPR = 10
+_FEWEST_RANKED = 10  # With fewer symbols, the noise in their ranking can't be estimated.
 
 # Takes a forecast, levels [n] and its quantiles of close at those levels [series, horizon, n], and returns better ones.
 Correction = Callable[["Forecast", np.ndarray, np.ndarray], np.ndarray]
@@ -40,6 +47,17 @@ def quantile_levels(levels: float | Sequence[float] | np.ndarray) -> np.ndarray:
     return checked
 
 
+def _quantile_columns(prefix: str, levels: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
+    """Return quantiles [..., levels] under their column names, such as `close_q10`."""
+    return {f"{prefix}_q{100 * level:.10g}": values[..., i] for i, level in enumerate(levels)}
+
+
+class UnknownSymbolError(OptionError, KeyError):
+    """A symbol that is not in a forecast."""
+
+    __str__ = OptionError.__str__  # A KeyError would put its message in quotes.
+
+
 @dataclass(eq=False, repr=False)
 class Forecast:
     """The sampled paths of one series or many, and the figures that follow from them.
@@ -52,16 +70,42 @@ class Forecast:
     label: ModelLabel
     settings: Settings
     left_out: Sequence[LeftOut] = ()
-    dropped_rows: int = 0  # of the input, for having no prices
+    reading_notes: Sequence[str] = ()  # what the reader guessed or dropped
     correction: Correction | None = None
+    # A note for each figure that was asked for so far, and is NaN because it needs more paths.
+    level_notes: list[str] = field(default_factory=list, init=False)
 
     def __repr__(self) -> str:
         series, samples, horizon, _ = self.paths.shape
         head = f"Forecast by {self.model}: {series} series, {samples} paths, {horizon} bars"
+        return "\n  ".join([head, *self._first_notes()])
+
+    def _repr_html_(self) -> str:
+        from kronos_rt.forecast.display import as_html
+
+        return as_html(*self.overview(), self._first_notes())
+
+    def _first_notes(self) -> list[str]:
         notes = self.notes
         if len(notes) > _NOTES_IN_REPR:
             notes[_NOTES_IN_REPR:] = [f"and {len(notes) - _NOTES_IN_REPR} more in `notes`"]
-        return "\n  ".join([head, *notes])
+        return notes
+
+    def __getitem__(self, symbol: str | None) -> "Forecast":
+        """Return one symbol's forecast, whose arrays keep their first dimension.
+
+        Raises:
+            UnknownSymbolError: if the symbol is absent or was left out. It is a KeyError and an OptionError.
+        """
+        if symbol not in self:
+            reasons = [f": {one.reason}" for one in self.left_out if one.symbol == symbol]
+            raise UnknownSymbolError(f"symbol {symbol!r} is not in this forecast{''.join(reasons)}")
+        i = self.symbols.index(symbol)
+        return replace(self, paths=self.paths[i : i + 1], inputs=[self.inputs[i]], left_out=())
+
+    def __iter__(self) -> Iterator[str | None]:
+        """Iterate over the symbols."""
+        return iter(self.symbols)
 
     @property
     def model(self) -> str:
@@ -100,14 +144,14 @@ class Forecast:
         return mean
 
     def quantiles(self, levels: float | Sequence[float] | np.ndarray = QUANTILES, column: str = "close") -> np.ndarray:
-        """Return quantiles of the paths by Weibull's rule, under which a band from few paths covers what it claims.
+        """Return quantiles of the paths, placed so that a band from few paths covers what it claims.
 
         Args:
             levels: one level from 0 to 1, or several.
             column: open, high, low, close, volume or amount.
 
         Returns:
-            float64 [series, horizon, levels].
+            float64 [series, horizon, levels]. A level that needs more paths is NaN, and gets a note.
 
         Raises:
             OptionError: if a level is out of range, or the column is unknown.
@@ -115,14 +159,31 @@ class Forecast:
         if column not in COLUMNS:
             raise OptionError(f"column must be one of {', '.join(COLUMNS)}, not {column!r}")
         levels = quantile_levels(levels)
-        ordered = np.sort(self.paths[..., COLUMNS.index(column)].swapaxes(1, 2))
-        # This equals np.quantile(method="weibull"), which would take as long as a stream's whole update.
-        last = ordered.shape[-1] - 1
-        ranks = np.minimum(np.maximum(levels * (last + 2) - 1, 0), last)
-        below = ranks.astype(np.intp)
-        low, high = ordered[..., below], ordered[..., np.minimum(below + 1, last)]
-        values = low + (high - low) * (ranks - below)
-        return self.correction(self, levels, values) if self.correction and column == "close" else values
+        if not (self.correction and column == "close"):
+            self._note_unsupported(levels)
+        return self._quantiles(levels, COLUMNS.index(column))
+
+    def _quantiles(self, levels: np.ndarray, column: int) -> np.ndarray:
+        values = self._path_quantiles(self.paths[..., column].swapaxes(1, 2), levels)
+        return self.correction(self, levels, values) if self.correction and column == CLOSE else values
+
+    def _path_quantiles(self, values: np.ndarray, levels: np.ndarray, first_step: int = 0) -> np.ndarray:
+        """Return `estimates.quantiles`, with NaN at the levels that need more paths."""
+        quantiles = estimates.quantiles(values, levels, self.settings.independent, first_step)
+        return np.where(self.supports(levels), quantiles, np.nan)
+
+    def supports(self, levels: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Return whether there are enough paths for a quantile at each of `levels`. Greedy paths support any."""
+        is_greedy, paths = self.settings.sampling.is_greedy, self.paths.shape[1]
+        return np.array([is_greedy or estimates.fewest_paths(level) <= paths for level in map(float, levels)], bool)
+
+    def _note_unsupported(self, levels: np.ndarray, subject: str | None = None) -> None:
+        """Note and log how many paths the unsupported `levels` need. `subject` names the figure that is NaN."""
+        if lacking := levels[~self.supports(levels)].tolist():
+            note = level_note(self.paths.shape[1], lacking, subject)
+            log_once(note, self.settings)
+            if note not in self.level_notes:
+                self.level_notes.append(note)
 
     @property
     def prob_up(self) -> np.ndarray:
@@ -133,6 +194,43 @@ class Forecast:
     def expected_return(self) -> np.ndarray:
         """[series, horizon]: the mean close's gain on the last close, as a fraction of that one's size."""
         return (self.mean[..., CLOSE] - self.last_close[:, None]) / self._sizes[:, None]
+
+    @cached_property
+    def standard_error(self) -> np.ndarray:
+        """[series, horizon]: the sampling error of `expected_return`, which is about its deviation between seeds.
+
+        It is 0 for greedy paths. It is NaN for fewer than 4 paths, or 2 if they are independent.
+        """
+        closes = self.paths[..., CLOSE].swapaxes(1, 2)
+        if self.settings.sampling.is_greedy:
+            error = np.zeros(closes.shape[:2])
+        elif self.settings.independent:
+            error = estimates.independent_error(closes)
+        else:
+            error = estimates.stratified_error(closes, first_uniforms(self.inputs, self.settings))
+        return error / self._sizes[:, None]
+
+    @property
+    def rank_stability(self) -> float:
+        """The rank correlation to expect between the symbols' last expected returns and those of another seed.
+
+        Only reliable symbols count. It is NaN for fewer than 10 of them, or without a `standard_error`.
+        """
+        return self._ranking_noise.stability if self._ranking_noise else math.nan
+
+    @cached_property
+    def _ranking_noise(self) -> estimates.RankingNoise | None:
+        ranked = self.reliable & (self.last_close != 0)
+        if ranked.sum() < _FEWEST_RANKED:
+            return None
+        return estimates.ranking_noise(self.expected_return[ranked, -1], self.standard_error[ranked, -1])
+
+    def crps(self, actual: np.ndarray) -> np.ndarray:
+        """Return the CRPS [series, horizon] of the closes against the `actual` ones of that shape. Lower is better.
+
+        The usual estimators assume independent paths. This one allows for stratified paths too.
+        """
+        return estimates.crps(self.paths[..., CLOSE].swapaxes(1, 2), np.asarray(actual), self.settings.independent)
 
     @property
     def volatility(self) -> np.ndarray:
@@ -178,18 +276,29 @@ class Forecast:
     @property
     def notes(self) -> list[str]:
         """What a reader of this forecast should know, a line each."""
+        return self.warning_notes + self.cleaning_notes
+
+    @property
+    def warning_notes(self) -> list[str]:
+        """The first part of `notes`: all but what was cleaned."""
         notes = self.label.notes
-        if self.dropped_rows:
-            notes.append(f"dropped {plural(self.dropped_rows, 'row')} without prices")
+        if self.reading_notes:
+            notes.append("; ".join(self.reading_notes))
+        if self._ranking_noise and (ranking := ranking_note(self.paths.shape[1], self._ranking_noise)):
+            notes.append(ranking)
+        notes += self.level_notes
         notes += [f"left out {symbol}" for symbol in self.left_out]
-        prefixes = ["" if symbol is None else f"{symbol}: " for symbol in self.symbols]
-        for prefix, warning in zip(prefixes, self._warnings, strict=True):
-            if warning:
-                notes.append(f"{prefix}unreliable: {warning}")
-        for prefix, one in zip(prefixes, self.inputs, strict=True):
-            if cleaning := describe_cleaning(one):
-                notes.append(prefix + cleaning)
-        return notes
+        return notes + self._by_symbol([warning and f"unreliable: {warning}" for warning in self._warnings])
+
+    @property
+    def cleaning_notes(self) -> list[str]:
+        """The rest of `notes`: a line for each symbol whose history was changed."""
+        return self._by_symbol([describe_cleaning(one) for one in self.inputs])
+
+    def _by_symbol(self, texts: list[str]) -> list[str]:
+        """Return each series' text that is not empty, after its symbol if it has one."""
+        named = zip(self.symbols, texts, strict=True)
+        return [text if symbol is None else f"{symbol}: {text}" for symbol, text in named if text]
 
     @cached_property
     def health(self) -> "pd.DataFrame":
@@ -199,14 +308,98 @@ class Forecast:
     def to_frame(self, quantiles: float | Sequence[float] = QUANTILES) -> "pd.DataFrame":
         """A row for each symbol and timestamp: the mean bar, quantiles of close, and the odds and size of a rise."""
         columns = dict(zip(COLUMNS, np.moveaxis(self.mean, -1, 0), strict=True)) | self.close_quantiles(quantiles)
-        return self._frame(self.instants, columns | {"prob_up": self.prob_up, "expected_return": self.expected_return})
+        return self._frame(self.instants, columns | self._outlook_columns())
+
+    def _outlook_columns(self) -> dict[str, np.ndarray]:
+        return {"prob_up": self.prob_up, "expected_return": self.expected_return, "standard_error": self.standard_error}
 
     def summary(self, quantiles: float | Sequence[float] = QUANTILES) -> "pd.DataFrame":
         """A row for each symbol, at the end of the horizon."""
-        steps = {"close": self.mean[..., CLOSE], **self.close_quantiles(quantiles)}
-        steps |= {"prob_up": self.prob_up, "expected_return": self.expected_return}
+        steps = {"close": self.mean[..., CLOSE], **self.close_quantiles(quantiles), **self._outlook_columns()}
         columns = {"last_close": self.last_close, **{name: values[:, -1] for name, values in steps.items()}}
         return self._frame(self.instants[:, -1], columns | {"volatility": self.volatility})
+
+    def risk(
+        self,
+        stop: float | None = None,
+        target: float | None = None,
+        level: float = DEFAULT_LEVEL,
+        quantiles: float | Sequence[float] = QUANTILES,
+    ) -> "pd.DataFrame":
+        """Return a row for each symbol with the risk of a position that is opened at the last close.
+
+        The figures come from the paths alone, so a calibration does not change them. The paths of different symbols are
+        independent, so the rows don't add up to a portfolio's risk.
+
+        Args:
+            stop: a move from the last close, such as -0.05 for a fall of 5%. A positive one makes the position short.
+            target: a move to the other side. A negative one makes the position short.
+            level: the confidence of the value at risk and the expected shortfall.
+            quantiles: the levels for the horizon's highest and lowest price.
+
+        Returns:
+            A frame of `side`; `prob_stop`, `prob_target`, `prob_stop_first` and `prob_target_first`, as far as a stop
+            and a target are given; `value_at_risk` and `expected_shortfall`, the loss at the end of the horizon with
+            no stop, as a fraction of the last close; and columns such as `highest_q90` and `lowest_q10`. A figure
+            that needs more paths is NaN, and gets a note.
+
+        Raises:
+            OptionError: if an argument is out of range, or `stop` and `target` have the same sign.
+        """
+        position, levels = Position(stop, target, level), quantile_levels(quantiles)
+        tail, last_step = np.array([level]), self.paths.shape[2] - 1
+        self._note_unsupported(tail, f"the value at risk at {100 * level:.10g}%")
+        self._note_unsupported(levels)
+
+        def at_end(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+            return self._path_quantiles(values[:, None], levels, last_step)[:, 0]
+
+        returns = (self.paths[:, :, -1, CLOSE] - self.last_close[:, None]) / self._sizes[:, None]
+        losses = returns if position.is_short else -returns
+        value_at_risk = at_end(losses, tail)[:, 0]
+        columns = {
+            "last_close": self.last_close,
+            "side": np.full(len(self.inputs), "short" if position.is_short else "long"),
+            **touch_chances(self.paths, self.last_close, position),
+            "value_at_risk": value_at_risk,
+            # With few paths, the quantile may lie beyond the mean of the paths in its tail.
+            "expected_shortfall": np.maximum(expected_shortfall(losses, level), value_at_risk),
+            **_quantile_columns("highest", levels, at_end(self.paths[..., HIGH].max(2), levels)),
+            **_quantile_columns("lowest", levels, at_end(self.paths[..., LOW].min(2), levels)),
+        }
+        return self._frame(self.instants[:, -1], columns)
+
+    def overview(
+        self, quantiles: float | Sequence[float] = QUANTILES, summary: bool = False
+    ) -> tuple[list[str], "pd.DataFrame"]:
+        """Return what a terminal or a notebook shows: the lines of a heading, and a frame of the columns that matter.
+
+        Args:
+            quantiles: the levels for the close.
+            summary: give a row for the symbol even if there is only one, which is otherwise shown step by step.
+        """
+        first = self.inputs[0]
+        series, samples, horizon, _ = self.paths.shape
+        heading = [f"{self.label.title}: {plural(samples, 'path')} of {plural(horizon, 'bar')}"]
+        if first.zone:
+            heading[0] += f", times in {first.zone}"
+        hidden = list(self.label.fields)  # The heading already says what these columns do.
+        if self.reliable.all():
+            hidden.append("status")
+        if series > 1 or summary:
+            return heading, self.summary(quantiles).drop(columns=hidden)
+
+        last = format_instant(first.history.instants[-1], first.zone)[:19].removesuffix("T00:00:00").replace("T", " ")
+        name = f"{first.symbol}: " if first.symbol else ""
+        heading.append(
+            f"{name}{len(first.history.instants)} bars to {last}, last close {first.last_close:.10g}; "
+            f"volatility ahead {self.volatility[0]:.2%}"
+        )
+        frame = self.to_frame(quantiles)
+        hidden += ["symbol", "amount"]
+        if not frame["volume"].any():
+            hidden.append("volume")
+        return heading, frame.drop(columns=hidden, errors="ignore")
 
     def paths_frame(self) -> "pd.DataFrame":
         """A row for each symbol, path and timestamp."""
@@ -246,7 +439,7 @@ class Forecast:
         from kronos_rt.forecast.plot import ForecastPanel, choose_series, plot_forecast
 
         chosen = choose_series(self.symbols, symbol)
-        bands = self.quantiles([0.1, 0.25, 0.5, 0.75, 0.9])
+        bands = self._quantiles(_PLOTTED_LEVELS, CLOSE)
         panels = [ForecastPanel(self.inputs[i], self.paths[i], bands[i], self._outlook(i)) for i in chosen]
         caption = f"Model: {self.label.title}, {plural(self.paths.shape[1], 'path')}"
         if symbol is None and len(chosen) < len(self.inputs):
@@ -260,12 +453,13 @@ class Forecast:
         outlook = f"chance of a rise {self.prob_up[series, -1]:.0%}"
         if np.isfinite(gain := self.expected_return[series, -1]):
             outlook += f", expected return {gain:+.2%}"
+        if (error := self.standard_error[series, -1]) > 0:
+            outlook += f" (standard error {error:.2%})"
         return outlook
 
     def close_quantiles(self, quantiles: float | Sequence[float]) -> dict[str, np.ndarray]:
         """Return the quantiles of close [series, horizon] under their column names, such as `close_q10`."""
-        names = [f"close_q{100 * level:.10g}" for level in quantile_levels(quantiles)]
-        return dict(zip(names, np.moveaxis(self.quantiles(quantiles), -1, 0), strict=True))
+        return _quantile_columns("close", quantile_levels(quantiles), self.quantiles(quantiles))
 
     def _frame(self, instants: np.ndarray, columns: dict[str, np.ndarray]) -> "pd.DataFrame":
         import pandas as pd

@@ -1,6 +1,7 @@
 """From forecast inputs to sampled paths in the series' own units."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,6 +56,12 @@ def uniforms_for(
     for numbers, one, name in zip(uniforms, inputs, names, strict=True):
         numbers[:] = draw_uniforms(settings.seed, name, one.history.instants[-1], paths, horizon, settings.independent)
     return uniforms
+
+
+def first_uniforms(inputs: Sequence[ForecastInput], settings: Settings) -> np.ndarray:
+    """Return [series, samples]: the number that drew each path's first subtoken, in a forecast or a study."""
+    names = [0 if one.symbol is None else one.symbol for one in inputs]  # A series with no symbol is forecast alone.
+    return uniforms_for(inputs, replace(settings, horizon=1), names)[:, :, 0, 0]
 
 
 def finish_rollout(rollout: Rollout, inputs: Sequence[ForecastInput], settings: Settings) -> np.ndarray:

@@ -45,6 +45,7 @@ class SamplingOptions(TypedDict, total=False):
     preset: str | None
     seed: int
     raw: bool
+    independent: bool
 
 
 class _Preset(NamedTuple):

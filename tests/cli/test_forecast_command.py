@@ -24,7 +24,9 @@ def forecast(tiny_folder, tmp_path, monkeypatch, capsys):
     known_bars(60).to_csv("bars.csv", index=False)
 
     def run(*arguments):
-        status = main(["forecast", "--model", str(tiny_folder), "--threads", "1", "--horizon", "3", *arguments])
+        defaults = {"--model": str(tiny_folder), "--threads": "1", "--horizon": "3"}
+        unset = [f"{flag}={value}" for flag, value in defaults.items() if flag not in arguments]
+        status = main(["forecast", *unset, *arguments])
         return status, *capsys.readouterr()
 
     return run
@@ -32,10 +34,10 @@ def forecast(tiny_folder, tmp_path, monkeypatch, capsys):
 
 def test_a_pipe_gets_the_numbers_of_the_python_call(forecast, tiny_folder):
     status, out, err = forecast(
-        "bars.csv", "--samples", "7", "--seed", "2", "--top-p", "0.8", "--quantiles", "0.05,0.95"
+        "bars.csv", "--samples", "19", "--seed", "2", "--top-p", "0.8", "--quantiles", "0.05,0.95"
     )
     expected = (
-        kronos_rt.load(tiny_folder).forecast(known_bars(60), 3, samples=7, seed=2, top_p=0.8).to_frame([0.05, 0.95])
+        kronos_rt.load(tiny_folder).forecast(known_bars(60), 3, samples=19, seed=2, top_p=0.8).to_frame([0.05, 0.95])
     )
     assert (status, err) == (0, "")
     read = pd.read_csv(
@@ -50,7 +52,8 @@ def test_a_terminal_gets_a_table_and_long_work_a_bar(forecast, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     _, out, err = forecast("bars.csv")
-    assert out.splitlines()[3].split() == ["timestamp", *PRICES, "volume", "q10", "q50", "q90", "prob_up", "return"]
+    figures = ["q10", "q50", "q90", "prob_up", "return", "std_error"]
+    assert out.splitlines()[3].split() == ["timestamp", *PRICES, "volume", *figures]
     assert "Forecasting" in err
 
 
@@ -63,6 +66,37 @@ def test_outputs(forecast, tmp_path):
     assert summary["close"] == pytest.approx(paths.groupby("path")["close"].last().mean())
     assert pd.read_csv("c.csv")["bars"].tolist() == [29]
     assert (tmp_path / "d.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_files_are_written_before_a_closed_pipe_is_noticed(forecast, tmp_path, monkeypatch):
+    def closed(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("kronos_rt.cli.forecasting.write_frame", closed)
+    args = build_parser().parse_args(["demo", "--paths", "p.csv", "--health", "h.csv", "--plot", "f.svg"])
+    with pytest.raises(BrokenPipeError):
+        args.run(args)
+    assert {"p.csv", "h.csv", "f.svg"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_a_stop_and_a_target_add_the_risk_to_the_summary(forecast, tiny_folder):
+    position = ["--stop", "-0.01", "--target", "0.02", "--level", "0.9"]
+    expected = kronos_rt.load(tiny_folder).forecast(known_bars(60), 3)
+    risk, summary = expected.risk(-0.01, 0.02, 0.9).iloc[0], expected.summary().iloc[0]
+    (row,) = json.loads(forecast("bars.csv", *position, "--format", "json")[1])
+    assert row.keys() == {*risk.index, *summary.index} and list(row)[-1] == "status"
+    assert row["prob_stop_first"] == risk["prob_stop_first"] and row["standard_error"] == summary["standard_error"]
+    lines = [line.split() for line in forecast("bars.csv", *position, "--format", "table")[1].splitlines()]
+    assert ["side", "long"] in lines and ["value_at_risk", f"{risk['value_at_risk']:.2%}"] in lines
+    status, out, err = forecast("bars.csv", "--stop", "0.05", "--target", "0.08")
+    assert (status, out) == (2, "") and "--stop and --target must have opposite signs" in err
+
+
+def test_a_level_that_needs_more_paths_is_empty_and_is_told_once(forecast, caplog):
+    status, out, err = forecast("bars.csv", "--quantiles", "0.001,0.5", "--seed", "5")
+    table = pd.read_csv(io.StringIO(out))
+    assert status == 0 and table["close_q0.1"].isna().all() and table["close_q50"].notna().all()
+    assert "at least 999" in err + caplog.text and err.count("at least 999") <= 1
 
 
 def test_standard_input_reading_options_and_future(forecast, monkeypatch, tmp_path):

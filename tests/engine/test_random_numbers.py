@@ -44,3 +44,10 @@ def test_every_part_of_the_key_counts():
     seeds = [0, 1, 2**63 - 1, 2**63, 2**64, 2**64 + 1, 10**5000]
     keys = [(seed, 0, 0) for seed in seeds] + [(0, 1, 0), (0, "1", 0), (0, "", 0), (0, 0, 1), (1, 1, 0)]
     assert len({draw_uniforms(*key, 4, 2).tobytes() for key in keys}) == len(keys)
+
+
+def test_the_paths_spread_at_a_steadier_rate_than_strata_alone_would_give():
+    scores = stats.norm.ppf(np.stack([draw_uniforms(seed, 0, 0, 32, 12)[..., 0] for seed in range(300)]) + 2**-25)
+    variances = np.square(scores.sum(2)).mean(1) / 12
+    assert variances.mean() == pytest.approx(1, abs=0.05)
+    assert variances.std() < 0.6 * np.sqrt(2 / 16)  # That is the deviation for 16 independent pairs.

@@ -80,6 +80,7 @@ def test_quantiles_rise_with_their_level_at_any_price(rt, calibration, shift):
         ({"top_k": 5}, "`top_k`"),
         ({"samples": 5}, "`samples` 4, not 5"),
         ({"raw": True}, "`raw`"),
+        ({"independent": True}, "`independent` False, not True"),
         ({"horizon": 5}, "reaches `horizon` 4"),
     ],
 )
@@ -105,10 +106,11 @@ def test_too_few_windows_make_none(rt):
         evaluate(rt, market(), windows=2, **SMALL).calibration()
 
 
-def test_version_1_opens_and_means_what_it_did(rt):
-    stored = replace(Calibration.load(FIXTURE), fingerprint=rt.engine.model.fingerprint)
+@pytest.mark.parametrize(("version", "independent"), [(1, False), (1, True), (2, False)])
+def test_each_version_opens_and_means_what_it_did(rt, version, independent):
+    stored = replace(Calibration.load(FIXTURE.with_name(f"calibration-{version}.json")), fingerprint=rt.engine.model.fingerprint)
     bars = market("A", 24).assign(**dict.fromkeys(PRICES, 100 * np.exp(0.01 * (np.arange(24) % 2 - 1))))
-    forecast = rt.forecast(bars, 2, lookback=24, samples=3, calibration=stored)
+    forecast = rt.forecast(bars, 2, lookback=24, samples=3, calibration=stored, independent=independent)
     forecast.paths[0, :, :, 3] = 100 * np.exp([[-0.03], [0], [0.03]])
     spread = (0.02 * np.sqrt(np.pi / 2) + 0.01 * np.sqrt([1, 2])) / 2
     np.testing.assert_allclose(forecast.quantiles([0.1, 0.75])[0], 100 * np.exp(spread * [[-1.5, -2], [0.7, 1]]).T)
@@ -117,7 +119,7 @@ def test_version_1_opens_and_means_what_it_did(rt):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "format version 2; this release reads 1"),
+        ({"version": 3}, "format version 3; this release reads 2"),
         ({"format": "other"}, "not a calibration"),
         ({"widths": [[0, 2, 1]]}, "damaged"),
         ({"widths": [[0, 1]]}, "damaged"),

@@ -49,6 +49,7 @@ def test_defaults(rt):
         "close_q90",
         "prob_up",
         "expected_return",
+        "standard_error",
         "status",
     ]
     assert frame["timestamp"].tolist() == pd.date_range(bars["timestamp"].iloc[-1], periods=25, freq="h")[1:].tolist()
@@ -70,13 +71,14 @@ def test_raw_greedy_paths_are_the_references(tiny_folder):
 
 def test_figures_follow_from_the_paths(rt):
     bars = synthetic_bars(100)
-    fc, last = rt.forecast(bars, 5, samples=11), bars["close"].iloc[-1]
-    closes, levels = fc.paths[0, ..., 3], [0, 0.025, 0.3, 0.5, 0.99, 1]
+    fc, last = rt.forecast(bars, 5, samples=41, independent=True), bars["close"].iloc[-1]
+    closes, levels = fc.paths[0, ..., 3], [0.025, 0.3, 0.5, 0.97]
     np.testing.assert_allclose(fc.mean[0], fc.paths[0].mean(0))
     np.testing.assert_allclose(fc.quantiles(levels)[0].T, np.quantile(closes, levels, axis=0, method="weibull"))
     np.testing.assert_allclose(fc.quantiles(0.5, "high")[0, :, 0], np.median(fc.paths[0, ..., 1], axis=0))
     np.testing.assert_array_equal(fc.prob_up[0], (closes > last).mean(0))
     np.testing.assert_allclose(fc.expected_return[0], closes.mean(0) / last - 1)
+    np.testing.assert_allclose(fc.standard_error[0], closes.std(0, ddof=1) / np.sqrt(41) / last)
     returns = np.diff(np.log(np.insert(closes, 0, last, axis=1)))
     assert fc.summary()["volatility"][0] == pytest.approx(np.linalg.norm(returns, axis=1).mean())
     np.testing.assert_array_equal(fc.to_frame([0.025])["close_q2.5"], fc.quantiles(0.025)[0, :, 0])

@@ -6,6 +6,7 @@ examples:
   kronos-rt forecast btc.csv --model kronos-small
   kronos-rt forecast aapl.csv --model kronos-small --horizon 10 --calendar XNYS --plot aapl.png
   kronos-rt forecast stocks.parquet --model kronos-small --as-of 2024-06-28 --summary --output scan.csv
+  kronos-rt forecast btc.csv --model kronos-small --samples 200 --stop -0.05 --target 0.08
   cat bars.csv | kronos-rt forecast - --model demo --format json
 """
 

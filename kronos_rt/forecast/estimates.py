@@ -19,6 +19,7 @@ _CDF_GAIN = 1.4
 _ROUNDING = 1e-9  # The level 0.9 needs 9 paths, although 1 - 0.9 is a little less than 0.1 as a float.
 
 STABLE_RANKING = 0.9  # the rank correlation between two seeds at which a ranking counts as stable
+_REACH = 0.6  # Neighbours are counted within this many errors. Then a ranking of pure noise gets a stability of 0.
 _LEAST_STABILITY = 0.05  # A smaller estimate can't be told from 0.
 
 
@@ -56,6 +57,7 @@ def rank_offsets(values: np.ndarray, independent: bool, first_step: int = 0) -> 
     between = np.square(sums - sums.mean(-1, keepdims=True)).sum(-1) / (pairs - 1)
     within = np.square(firsts - seconds).sum(-1) / pairs
     offsets = _LATER_BAR_OFFSET * (within - between) / np.maximum(within + between, np.finfo(float).tiny)
+    offsets *= 2 * pairs / values.shape[-1]  # An odd last path is not stratified.
     if first_step == 0:
         offsets[:, 0] *= _FIRST_BAR_OFFSET / _LATER_BAR_OFFSET
     return offsets
@@ -159,17 +161,21 @@ class RankingNoise(NamedTuple):
 
 
 def ranking_noise(scores: np.ndarray, errors: np.ndarray) -> RankingNoise:
-    """Estimate the noise in the ranking of `scores` [symbols] from their standard `errors` [symbols].
+    """Estimate the noise in the ranking of three or more `scores` from their standard `errors`.
 
     It works on ranks throughout, so a few very volatile symbols don't decide it. The result is NaN if any error is.
     """
     if np.isnan(errors).any():
         return RankingNoise(math.nan, math.nan)
-    ordered = np.sort(scores)
-    # An error of one deviation moves a symbol past this share of the others. The shares have a variance of 1/12.
-    passed = ordered.searchsorted(scores + errors) - ordered.searchsorted(scores - errors, "right") - 1
-    moves = np.maximum(passed, 0) / (2 * len(scores))
-    stability = max(1 - 12 * float(np.square(moves).mean()), 0.0)
+    ordered, others = np.sort(scores), len(scores) - 1
+    # An error of one deviation moves a symbol past a share of the others, which we take from its neighbours' density.
+    above, below = (
+        ordered.searchsorted(scores + _REACH * errors),
+        ordered.searchsorted(scores - _REACH * errors, "right"),
+    )
+    neighbours = np.maximum(above - below - 1, 0)
+    squared_moves = neighbours * (neighbours - 1) / (others * (others - 1) * (2 * _REACH) ** 2)  # This is unbiased.
+    stability = max(1 - 12 * float(squared_moves.mean()), 0.0)  # Ranks, as shares, have a variance of 1/12.
     # The ratio of signal to noise, in variance, grows in proportion to the paths.
     least = max(stability, _LEAST_STABILITY)
     return RankingNoise(stability, STABLE_RANKING / (1 - STABLE_RANKING) * (1 - least) / least)

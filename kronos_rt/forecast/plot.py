@@ -74,7 +74,7 @@ def fonts_for(text: str) -> list[str]:
         if not missing:
             break
         # The "Last Resort" font has a placeholder for every character. Matplotlib's list may name a removed file.
-        if not entry.name.startswith("Last Resort") and os.path.exists(entry.fname):
+        if not entry.name.startswith("Last Resort") and Path(entry.fname).exists():
             still_missing = lacking(missing, entry.fname)
             if still_missing != missing:
                 families.append(entry.name)
@@ -112,7 +112,9 @@ def plot_forecast(
             axes.spines[["top", "right"]].set_visible(False)
             axes.tick_params(labelsize=9)
     figure.axes[0].legend(loc="best", ncols=2, fontsize=9, frameon=False)
-    figure.supxlabel(caption, x=0.995, ha="right", fontsize=9, color=_MUTED, fontfamily=fonts_for(caption), parse_math=False)
+    figure.supxlabel(
+        caption, x=0.995, ha="right", fontsize=9, color=_MUTED, fontfamily=fonts_for(caption), parse_math=False
+    )
     if path is not None:
         save_picture(figure, path)
     return figure

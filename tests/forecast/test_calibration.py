@@ -108,7 +108,9 @@ def test_too_few_windows_make_none(rt):
 
 @pytest.mark.parametrize(("version", "independent"), [(1, False), (1, True), (2, False)])
 def test_each_version_opens_and_means_what_it_did(rt, version, independent):
-    stored = replace(Calibration.load(FIXTURE.with_name(f"calibration-{version}.json")), fingerprint=rt.engine.model.fingerprint)
+    stored = replace(
+        Calibration.load(FIXTURE.with_name(f"calibration-{version}.json")), fingerprint=rt.engine.model.fingerprint
+    )
     bars = market("A", 24).assign(**dict.fromkeys(PRICES, 100 * np.exp(0.01 * (np.arange(24) % 2 - 1))))
     forecast = rt.forecast(bars, 2, lookback=24, samples=3, calibration=stored, independent=independent)
     forecast.paths[0, :, :, 3] = 100 * np.exp([[-0.03], [0], [0.03]])

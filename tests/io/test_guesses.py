@@ -185,7 +185,7 @@ def test_a_zoned_last_row_among_dates_keeps_its_date(step):
 
 
 @pytest.mark.parametrize("step", [1, -1])
-@pytest.mark.parametrize("changes", [{"volume": 17}, {"volume": 5, "high": 1, "close": 1}])
+@pytest.mark.parametrize("changes", [{"volume": 17}, {"volume": -17}, {"volume": 5, "high": 1, "close": 1}])
 def test_a_later_copy_of_a_bar_replaces_it(changes, step):
     later = PLAIN.copy()
     later.loc[59, list(changes)] += list(changes.values())

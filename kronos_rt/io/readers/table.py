@@ -246,7 +246,6 @@ def _compare(pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarra
     repriced = np.logical_or.reduce([mask for role, mask in changed.items() if role not in ("volume", "amount")])
     updated = differ & ~repriced
     if "volume" in pairs:
-        updated &= ~np.greater(*pairs["volume"])
         narrower = np.greater(*pairs["high"]) | np.less(*pairs["low"])
         updated |= ~changed["open"] & ~narrower & np.less(*pairs["volume"])
     return differ, updated

@@ -22,10 +22,22 @@ _EXAMPLES = """examples:
 
 
 class _CommandParser(argparse.ArgumentParser):
-    """A parser that reports a bad command line in one line."""
+    """A parser that reports a bad command line in one line, and refuses an option that is given twice."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+        self._seen: set[argparse.Action] = set()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._seen.clear()
+        return super().parse_known_args(args, namespace)
+
+    def _get_values(self, action: argparse.Action, arg_strings: list[str]) -> Any:
+        # argparse calls this each time that it meets an option. It has no public hook for actions of every kind.
+        if action in self._seen and not isinstance(action, argparse._AppendAction):
+            self.error(f"{'/'.join(action.option_strings)} is given twice")
+        self._seen.add(action)
+        return super()._get_values(action, arg_strings)
 
     def error(self, message: str) -> NoReturn:
         say(f"{self.prog}: error: {message} (see {self.prog} --help)")

@@ -65,6 +65,22 @@ def test_a_full_disk_under_standard_output_is_one_error_line():
     assert (status, notes.splitlines()[1:]) == (2, ["kronos-rt forecast: error: [Errno 28] No space left on device"])
 
 
+@pytest.mark.parametrize(
+    ("command", "twice", "named"),
+    [
+        ("forecast", "--model=other", "-m/--model"),
+        ("evaluate", "-m demo", "-m/--model"),
+        ("backtest", "--seed 0 --seed 1", "--seed"),
+        ("forecast", "--dayfirst --no-dayfirst", "--dayfirst/--no-dayfirst"),
+        ("stream", "--no-clean --no-clean", "--no-clean"),
+    ],
+)
+def test_an_option_given_twice_is_an_error(command, twice, named, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        build_parser().parse_args([command, "bars.csv", "--model", "demo", *twice.split()])
+    assert f"error: {named} is given twice" in capsys.readouterr().err
+
+
 def test_columns_may_repeat_with_other_roles():
     parser = build_parser()
     start = ["forecast", "bars.csv", "--model", "demo", "--columns", "close=Last", "--columns"]

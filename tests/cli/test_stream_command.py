@@ -87,7 +87,7 @@ def test_it_restores_and_saves_when_stopped(rt, command, tmp_path):
 
 def test_options_that_would_be_ignored_or_destroy_a_file_are_refused(command, tmp_path, capsys):
     assert main([*command, "--restore", "any", "--seed", "0"]) == 2
-    assert main([*command, str(tmp_path / "bars.parquet"), "--snapshot", str(tmp_path / "bars.parquet")]) == 2
+    assert main([*command[:-2], str(tmp_path / "bars.parquet"), "--snapshot", str(tmp_path / "bars.parquet")]) == 2
     first, second = capsys.readouterr().err.splitlines()
     assert "--seed can't go with --restore" in first and "destroy" in second
 

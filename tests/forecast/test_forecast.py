@@ -185,7 +185,7 @@ def test_a_scan_lists_what_it_leaves_out(rt, caplog):
     split.loc[75:, PRICES] /= 2
     halted = good.copy()
     halted.loc[77:, PRICES], halted.loc[77:, "volume"] = 1500, 0
-    twice = pd.concat([good, good.tail(1).assign(volume=1)])
+    twice = pd.concat([good, good.tail(1).assign(open=good["low"].iloc[-1] - 1)])
     bars = universe(
         INF=infinite, OK=good, NAN=holed, SHORT=good[70:], OLD=good[:79], SPLIT=split, HALT=halted, TWICE=twice
     )

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 import kronos_rt
+from kronos_rt.data.clock import format_instant
 from kronos_rt.research import evaluate
 from kronos_rt.research.market import read_universe
 
@@ -24,7 +25,10 @@ def score_file(runtime, file, args):
     universe = universe[:: max(len(universe) * dates // args.forecasts, 1)]
     # An odd step keeps the cutoffs from all falling on the same few times of day.
     step = max(sum(len(series.instants) for series in universe) // args.forecasts, args.horizon) | 1
-    report = evaluate(runtime, universe, args.horizon, step=step, lookback=args.lookback, preset=args.preset)
+    # A start is given so that the whole file is scored, training dates included.
+    start = format_instant(min(series.instants[: args.lookback][-1] for series in universe), universe[0].zone)
+    options = {"step": step, "start": start, "lookback": args.lookback, "preset": args.preset, "garch": False}
+    report = evaluate(runtime, universe, args.horizon, **options)
     cutoffs = report.scores["cutoff"]
     later = cutoffs >= np.unique(cutoffs)[report.bootstrap.dates // 2]
     after = report.held_out_coverage()

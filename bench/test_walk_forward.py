@@ -68,6 +68,23 @@ def test_against_the_reference(benchmark, capsys, monkeypatch, small_folder, sto
     report(benchmark, capsys, forecasts=case.series, **figures, share_in_engine=sum(engine_seconds) / took)
 
 
+def test_live_against_plain(benchmark, capsys, small):
+    """One symbol of five-minute bars at 400 / 1 / 10, with a cutoff at every bar. Live should be 10 times as fast."""
+    bars = synthetic_bars(3000, freq="5min", volatility=0.001)
+    options = {"horizon": 1, "lookback": 400, "samples": 10, "step": 1, "progress": False}
+
+    def rate(windows, live):
+        took, _ = seconds(lambda: small.walk_forward(bars, windows=windows, live=live, **options))
+        return windows / took
+
+    for live in (False, True):
+        rate(2, live)
+    # Every plain forecast costs the same, so fewer of them are timed.
+    plain = rate(64, live=False)
+    live = benchmark.pedantic(rate, [512, True], rounds=1)
+    report(benchmark, capsys, plain_forecasts_a_second=plain, live_forecasts_a_second=live, ratio=live / plain)
+
+
 def test_ten_times_the_cutoffs(benchmark, capsys, stocks):
     """With the demo model, which is quick enough that any cost of ours beyond the linear would show."""
     rt = kronos_rt.load("demo")

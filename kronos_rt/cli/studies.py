@@ -16,10 +16,11 @@ def add_study_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
     """Add the files and the walk-forward options to `parser`, and return their group, for the command's own options."""
     parser.add_argument("files", nargs="+", metavar="FILE", help="bars of one size; - is standard input")
     group = parser.add_argument_group("walk-forward")
-    group.add_argument("--start", metavar="DATE", help="the earliest cutoff; bars before it serve as history")
+    group.add_argument("--live", action="store_true", help="the forecasts that `stream` would have given")
+    group.add_argument("--start", metavar="DATE", help="the earliest cutoff (default: after the training dates)")
     group.add_argument("--end", metavar="DATE", help="ignore bars after this date or time")
     options.add_history_options(group)
-    group.add_argument("--adjusted", action="store_true", help="the prices have no splits, so every gap is a return")
+    group.add_argument("--adjusted", action="store_true", help="the prices have no splits, so none is inferred")
     group.add_argument(
         "--price-limit", type=float, metavar="X", help="the daily limit, such as 0.1; 0 is none (default: inferred)"
     )
@@ -51,8 +52,8 @@ def add_report_options(parser: argparse.ArgumentParser, rows: str) -> argparse._
     return group
 
 
-def write_report(report: "Evaluation | Backtest", args: argparse.Namespace) -> None:
-    """Write `report` to the files that `args` name and to standard output, and then say its notes."""
+def save_report(report: "Evaluation | Backtest", args: argparse.Namespace) -> None:
+    """Write `report` to the files that --output and --plot name in `args`."""
     from kronos_rt.io.files import atomic
     from kronos_rt.io.writers import save_table
 
@@ -63,6 +64,10 @@ def write_report(report: "Evaluation | Backtest", args: argparse.Namespace) -> N
         save_table(report.to_frame(), args.output)
     if args.plot:
         report.plot(args.plot)
+
+
+def print_report(report: "Evaluation | Backtest", args: argparse.Namespace) -> None:
+    """Print `report` as `args` ask, and say its notes. A closed pipe ends the command here, so files go first."""
     print(report.to_json() if args.format == "json" else report, flush=True)
     for note in report.notes:
         say(f"note: {with_flags(note, args)}")

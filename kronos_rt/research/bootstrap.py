@@ -26,6 +26,19 @@ class Estimate(NamedTuple):
     high: float
 
 
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)
+
+
+def dates_needed(overlap: int) -> int:
+    """Return the fewest dates that give an interval, where the horizons of `overlap` successive dates share a bar."""
+    return MIN_BLOCKS * max(_overlap_block(overlap), 3)
+
+
+def _overlap_block(overlap: int) -> int:
+    # A block of three overlaps keeps 89% of the variance that they cause.
+    return 3 * (overlap - 1) + 1
+
+
 class Bootstrap:
     """A fixed set of resamples. Its methods take arrays with a value for each window, and return draws.
 
@@ -44,11 +57,9 @@ class Bootstrap:
     def __init__(self, dates: np.ndarray, overlap: int = 1, seed: int = 0) -> None:
         distinct, self.date_of = np.unique(dates, return_inverse=True)
         self.dates = len(distinct)
-        # A block of three overlaps keeps 89% of the variance that they cause. The cube root of the number of dates
-        # allows for dependence that fades more slowly.
-        overlap_block = 3 * (overlap - 1) + 1
-        self.block = min(max(overlap_block, math.ceil(self.dates ** (1 / 3))), self.dates)
-        self.dates_needed = MIN_BLOCKS * max(overlap_block, 3)
+        # The cube root of the number of dates allows for dependence that fades more slowly than the overlap's.
+        self.block = min(max(_overlap_block(overlap), math.ceil(self.dates ** (1 / 3))), self.dates)
+        self.dates_needed = dates_needed(overlap)
 
         # The blocks' bounds are [draws, blocks], and row 0 is the real sample. A block may wrap past the last date, so
         # the bounds index the dates repeated twice.

@@ -16,9 +16,29 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from kronos_rt.data.clock import to_wall
 from kronos_rt.forecast.plot import Picture, save_picture
 from kronos_rt.model.label import ModelLabel
-from kronos_rt.research.scoring import BANDS, EWMA, LAST_CLOSE, MODEL, RANDOM_WALK, REPORTED_BAND, WALKS, Scores
+from kronos_rt.research.controls import Controls
+from kronos_rt.research.portfolio import drawdown
+from kronos_rt.research.scoring import (
+    AGAINST,
+    BANDS,
+    EWMA,
+    GARCH,
+    LAST_CLOSE,
+    MODEL,
+    RANDOM_WALK,
+    REPORTED_BAND,
+    Scores,
+)
 
-_COLOURS = {MODEL: "#2b5fb4", LAST_CLOSE: "#666666", RANDOM_WALK: "#d95f02", EWMA: "#1b9e77"}
+_COLOURS = {
+    MODEL: "#2b5fb4",
+    LAST_CLOSE: "#666666",
+    RANDOM_WALK: "#d95f02",
+    EWMA: "#1b9e77",
+    GARCH: "#7570b3",
+    AGAINST: "#e7298a",
+}
+_CONTROL_COLOURS = ("#d95f02", "#1b9e77", "#7570b3")
 _GUIDE_LINE: dict[str, Any] = {"color": "black", "linewidth": 0.8, "linestyle": ":"}
 _MOST_POINTS = 3000
 _DECILES = 10
@@ -50,9 +70,10 @@ def plot_evaluation(
     figure = _new_page(captions, width=13, height=8.5)
     (crps, lead, returns), (coverage, bands, volatility) = figure.subplots(2, 3)
     steps = np.arange(1, scores[f"{MODEL} crps"].shape[1] + 1)
-    for forecaster, colour in _COLOURS.items():
+    colours = {forecaster: colour for forecaster, colour in _COLOURS.items() if f"{forecaster} crps" in scores}
+    for forecaster, colour in colours.items():
         width = 2 if forecaster == MODEL else 1
-        style = {"color": colour, "label": forecaster, "marker": "o", "markersize": 3, "linewidth": width}
+        style = {"color": colour, "label": _legend(forecaster), "marker": "o", "markersize": 3, "linewidth": width}
         crps.plot(steps, scores[f"{forecaster} crps"].mean(0), **style)
         if forecaster != LAST_CLOSE:
             coverage.plot(steps, scores[f"{forecaster} inside"].mean(0), **style)
@@ -66,7 +87,7 @@ def plot_evaluation(
     _set_labels(coverage, f"What the {REPORTED_BAND:.0%} band covers", x="bars ahead")
     _set_labels(bands, "What each band covers", x="claimed", y="covered", percent_axes="xy")
 
-    _plot_cumulative_lead(lead, scores, zone)
+    _plot_cumulative_lead(lead, scores, [name for name in colours if name not in (MODEL, LAST_CLOSE)], zone)
     _set_labels(lead, "The model's CRPS lead as it builds up", y="of the baseline's whole CRPS")
     _scatter(returns, scores[f"{MODEL} return"], scores["actual return"])
     _set_labels(returns, "Return over the horizon", x="forecast", y="actual", percent_axes="xy")
@@ -75,43 +96,55 @@ def plot_evaluation(
     return _finish(figure, path)
 
 
-def plot_backtest(captions: Captions, frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> Figure:
+def plot_backtest(
+    captions: Captions, frame: pd.DataFrame, controls: Controls, path: str | os.PathLike[str] | None
+) -> Figure:
     """Draw the page of `Backtest.plot`.
 
     Args:
         captions: the page's text.
         frame: the result of `Backtest.to_frame`.
+        controls: what the same rules made of other signals.
         path: a file to save the page to, or None.
 
     Returns:
         The figure.
     """
     figure = _new_page(captions, width=10, height=8)
-    equity, excess, drawdown = figure.subplots(3, sharex=True, height_ratios=[2, 1, 1])
-    _use_date_ticks(drawdown)
+    equity, excess, falls = figure.subplots(3, sharex=True, height_ratios=[2, 1, 1])
+    _use_date_ticks(falls)
     dates = frame["timestamp"].dt.tz_localize(None).to_numpy()
     equity.plot(dates, frame["equity"], color=_COLOURS[MODEL], linewidth=2, label="portfolio, after costs")
     equity.plot(dates, frame["benchmark"], color=_COLOURS[LAST_CLOSE], label="benchmark")
+    for (name, values), colour in zip(controls.plain.items(), _CONTROL_COLOURS, strict=True):
+        equity.plot(dates, values, color=colour, linewidth=0.9, label=name)
+    random_ends = np.full(len(controls.random), dates[-1]), 1 + controls.random
+    equity.plot(*random_ends, "_", color="black", alpha=0.3, markersize=12, label="where each random signal ends")
     excess.plot(dates, frame["equity"] / frame["benchmark"] - 1, color=_COLOURS[MODEL])
     excess.axhline(0, **_GUIDE_LINE)
-    drawdown.fill_between(dates, frame["drawdown"], color=_COLOURS[RANDOM_WALK], alpha=0.5, linewidth=0)
+    falls.fill_between(dates, frame["drawdown"], color=_COLOURS[MODEL], alpha=0.4, linewidth=0, label="portfolio")
+    falls.plot(dates, drawdown(frame["benchmark"].to_numpy()), color=_COLOURS[LAST_CLOSE], label="benchmark")
     _set_labels(equity, "Equity", percent_axes="")
     _set_labels(excess, "Ahead of the benchmark")
-    _set_labels(drawdown, "Drawdown")
+    _set_labels(falls, "Drawdown")
     return _finish(figure, path)
 
 
-def _plot_cumulative_lead(axes: Axes, scores: Scores, zone: str | None) -> None:
-    """Plot the model's CRPS lead over each walk, summed up to each date."""
+def _plot_cumulative_lead(axes: Axes, scores: Scores, baselines: list[str], zone: str | None) -> None:
+    """Plot the model's CRPS lead over each of `baselines`, summed up to each date."""
     cutoffs, date_of = np.unique(scores["cutoff"], return_inverse=True)
     dates = to_wall(cutoffs, zone).view("M8[ns]")
     _use_date_ticks(axes)
     model_crps = scores[f"{MODEL} crps"].mean(1)
-    for baseline in WALKS:
+    for baseline in baselines:
         baseline_crps = scores[f"{baseline} crps"].mean(1)
         lead = np.bincount(date_of, baseline_crps - model_crps).cumsum() / (baseline_crps.sum() or 1)
-        axes.plot(dates, lead, color=_COLOURS[baseline], label=f"over {baseline}")
+        axes.plot(dates, lead, color=_COLOURS[baseline], label=f"over {_legend(baseline)}")
     axes.axhline(0, **_GUIDE_LINE)
+
+
+def _legend(forecaster: str) -> str:
+    return "the other model" if forecaster == AGAINST else forecaster
 
 
 def _scatter(axes: Axes, predicted: np.ndarray, actual: np.ndarray) -> None:

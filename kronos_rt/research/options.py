@@ -28,16 +28,21 @@ class StudyOptions(ResearchOptions, total=False):
     """The options of `walk_forward`, `evaluate` and `backtest`, besides those of `ResearchOptions`.
 
     Attributes:
-        start: the date or time of the earliest cutoff. Bars before it serve as history.
+        live: give the forecasts that a stream with these options would have given; off by default. The horizon and
+            the lookback then have a stream's defaults.
+        start: the date or time of the earliest cutoff. Bars before it serve as history. By default it is after the
+            model's training dates, if its folder records them and enough bars come later.
         end: the date or time of the last bar to use.
         calibration: a file saved by `kronos-rt evaluate`, or a Calibration, to correct the quantiles of close.
-        adjusted: the prices have no splits, so every gap in the actual bars is a return; off by default.
+        adjusted: the prices have no splits, so no gap is closed except by the data's own factor, and a dip is no bad
+            tick; off by default.
         price_limit: the market's daily limit, such as 0.1, or 0 for none. A fall past it is taken for a split. By
             default it is inferred for daily bars.
         scheduler: a Dask scheduler's address, or a `distributed.Client`, to run on.
         resume: a folder that keeps finished shards, so that a run that was killed goes on from them.
     """
 
+    live: bool
     start: Any
     end: Any
     calibration: str | os.PathLike[str] | Calibration | None
@@ -45,6 +50,9 @@ class StudyOptions(ResearchOptions, total=False):
     price_limit: float | None
     scheduler: Any
     resume: str | os.PathLike[str] | None
+
+
+MARKET_OPTIONS = ("end", "price_limit", "clean", "adjusted")  # Those of `StudyOptions` that `Market` takes.
 
 
 class WalkForwardOptions(StudyOptions, total=False):

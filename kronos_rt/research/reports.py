@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from kronos_rt.model.label import ModelLabel
@@ -32,10 +33,12 @@ def _json_ready(value: Any) -> Any:
         value = value._asdict()
     if isinstance(value, dict):
         return {name: _json_ready(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_json_ready(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def split_note(subject: str, price_limit: float) -> str:
-    """Return the note that gaps were taken for splits. It begins with `subject`, and names any `price_limit`."""
-    rule = f" (a jump, or a fall past the {price_limit:.0%} price limit)" if price_limit else ""
-    return f"{subject} taken for a split{rule} and not booked as a return; if there are no splits, set `adjusted`"
+def join_words(words: Sequence[str], conjunction: str = "and") -> str:
+    """Return one or more `words` as a list in a sentence, such as "A, B and C"."""
+    *others, last = words
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -1,21 +1,26 @@
 """Each forecast's scores beside those of baselines that see the same history. This is `evaluate`'s work on a shard."""
 
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from kronos_rt.data.series import CLOSE
 from kronos_rt.forecast.calibration import misses
+from kronos_rt.forecast.result import Forecast
 from kronos_rt.research import metrics
+from kronos_rt.research.garch import garch_walk
 from kronos_rt.research.shards import ShardForecasts
 
 # These are the forecasters' names, in reports and in the columns of stored shards.
-MODEL, LAST_CLOSE, RANDOM_WALK, EWMA = "model", "last close", "random walk", "EWMA"
+MODEL, AGAINST = "model", "against"
+LAST_CLOSE, RANDOM_WALK, EWMA, GARCH = "last close", "random walk", "EWMA", "GARCH"
 # These two baselines can look skilled without being so. The first gains from any rising market. The second predicts a
 # return to the history's mean, and in a finite sample that correlates with what follows even on a random walk.
 ALWAYS_UP, REVERSION = "always up", "reversion"
-WALKS = {RANDOM_WALK: metrics.random_walk, EWMA: metrics.ewma_walk}  # The baselines that sample paths.
+WALKS = {RANDOM_WALK: metrics.random_walk, EWMA: metrics.ewma_walk, GARCH: garch_walk}  # These sample paths.
 
 BANDS = np.array([0.2, 0.4, 0.6, 0.8, 0.9])  # The central bands whose coverage is measured.
 REPORTED_BAND_INDEX = 3
@@ -30,8 +35,16 @@ _WALK_RANKS = np.round(_LEVELS * (_WALK_PATHS + 1)).astype(int) - 1
 Scores = dict[str, np.ndarray]  # By name, such as "model crps". The first dimension is the window.
 
 
-def score_shard(shard: ShardForecasts) -> pa.Table:
-    """Return a row of scores for each window of `shard` whose bars all came, and whose prices are all above zero."""
+def walks_in(scores: Scores) -> list[str]:
+    """Return the names of those of `WALKS` that `scores` hold."""
+    return [walk for walk in WALKS if f"{walk} crps" in scores]
+
+
+def score_shard(walks: Sequence[str], shard: ShardForecasts) -> pa.Table:
+    """Return a row of scores for each window of `shard` whose bars all came, and whose prices are all above zero.
+
+    `walks` names those of `WALKS` to score beside the model.
+    """
     forecast, actual = shard.forecast, shard.actual
     histories = [one.history.values[:, CLOSE] for one in forecast.inputs]
     positive = np.array([history.min() > 0 for history in histories])
@@ -59,12 +72,22 @@ def score_shard(shard: ShardForecasts) -> pa.Table:
     }
     scores |= _price_correlations(forecast.mean[kept, :, :4], reversion_return, prices)
 
-    model_crps = metrics.crps(forecast.paths[kept, :, :, CLOSE].swapaxes(1, 2), closes)
-    scores |= _distribution_scores(MODEL, model_crps, forecast.quantiles(_LEVELS)[kept], closes, last_close)
+    model_crps = forecast.crps(actual.values[..., CLOSE])[kept]
+    scores |= _distribution_scores(MODEL, model_crps, _model_quantiles(forecast)[kept], closes, last_close)
     seeds = [_window_seed(forecast.settings.seed, forecast.inputs[i].symbol, int(shard.cutoffs[i])) for i in kept]
-    for baseline in WALKS:
+    for baseline in walks:
         scores |= _walk_scores(baseline, histories, seeds, closes, last_close)
     return pa.table({name: _to_arrow(values) for name, values in scores.items()})
+
+
+def _model_quantiles(forecast: Forecast) -> np.ndarray:
+    """Return the quantiles of close at `_LEVELS`, with NaN where there are too few paths."""
+    # Asking for those would log a warning about levels that the user never chose.
+    asked = forecast.supports(_LEVELS) | (forecast.correction is not None)
+    quantiles = np.full((len(forecast.inputs), forecast.settings.horizon, len(_LEVELS)), np.nan)
+    if asked.any():
+        quantiles[..., asked] = forecast.quantiles(_LEVELS[asked])
+    return quantiles
 
 
 def _price_correlations(mean_prices: np.ndarray, reversion_return: np.ndarray, prices: np.ndarray) -> Scores:
@@ -108,6 +131,8 @@ def _distribution_scores(
 ) -> Scores:
     lows, highs = np.split(quantiles, 2, axis=-1)
     inside = (lows <= closes[..., None]) & (closes[..., None] <= highs)  # [windows, horizon, bands]
+    # A band that is too wide for so few paths is NaN. It is not scored, since it would count as a miss.
+    inside = np.where(np.isnan(lows + highs), np.nan, inside)
     return {
         f"{forecaster} crps": crps / last_close[:, None],
         f"{forecaster} inside": inside[..., REPORTED_BAND_INDEX],
@@ -128,3 +153,14 @@ def _to_numpy(column: pa.Array) -> np.ndarray:
 def to_arrays(table: pa.Table) -> Scores:
     """Return the columns of a `table` from `score_shard` by name, each as [windows] or [windows, n]."""
     return {name: _to_numpy(table[name].combine_chunks()) for name in table.column_names}
+
+
+def paired(scores: Scores, others: Scores) -> Scores:
+    """Return the windows of `scores` that `others` has too, with that second model's scores under `AGAINST`."""
+    own_windows, other_windows = (pd.MultiIndex.from_arrays([one["symbol"], one["cutoff"]]) for one in (scores, others))
+    matches = other_windows.get_indexer(own_windows)
+    both = {name: values[matches >= 0] for name, values in scores.items()}
+    for name, values in others.items():
+        if name.startswith(f"{MODEL} "):
+            both[AGAINST + name.removeprefix(MODEL)] = values[matches[matches >= 0]]
+    return both

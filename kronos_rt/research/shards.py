@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +19,12 @@ from kronos_rt.forecast.result import Correction, Forecast
 from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.forecast.universe import Selection, plan
-from kronos_rt.io.files import atomic, user_path
+from kronos_rt.io.files import atomic, folder_entries, user_path
 from kronos_rt.io.versioned import StoredFormat
 from kronos_rt.research.market import SymbolBars, format_time
 from kronos_rt.research.outcomes import ActualBars
+from kronos_rt.stream.replay import Replay, replay_paths
+from kronos_rt.stream.state import StreamRules
 
 FORMAT = StoredFormat(version=1, error=OptionError)
 MANIFEST = "_run.json"  # Parquet readers skip a name that starts with an underscore, so the folder reads as one table.
@@ -77,12 +80,14 @@ class ShardTask:
         correction: a calibration's correction of the quantiles.
         make_rows: turns a shard's forecasts into the rows to keep. The paths are then freed, so memory does not grow
             with the number of cutoffs.
+        stream_rules: those of the stream whose forecasts to give, or None for those of `Runtime.forecast`.
     """
 
     settings: Settings
     calendar: str | None
     correction: Correction | None
     make_rows: Callable[[ShardForecasts], pa.Table]
+    stream_rules: StreamRules | None = None
 
     def run(
         self,
@@ -102,12 +107,13 @@ class ShardTask:
         Returns:
             The rows from `make_rows`, with the shard's `WindowCounts` in their metadata.
         """
-        settings = self.settings
+        settings, rules = self.settings, self.stream_rules
         inputs, kept_cutoffs, outcomes, reasons = [], [], [], []
         for symbol, instants in zip(symbols, cutoffs, strict=True):
+            input_at = partial(self._input_at, symbol) if rules is None else Replay(rules, symbol.series).input_at
             for cutoff in instants.tolist():
                 try:
-                    forecast_input = self._input_at(symbol, cutoff)
+                    forecast_input = input_at(cutoff)
                 except DataError as error:
                     reasons.append(str(LeftOut(symbol.name, f"at {format_time(cutoff, symbol.series.zone)}, {error}")))
                     continue
@@ -118,7 +124,10 @@ class ShardTask:
 
         table = pa.table({})
         if inputs:
-            paths = sample_paths(engine, inputs, settings, progress, seed_names(inputs))
+            if rules is None:
+                paths = sample_paths(engine, inputs, settings, progress, seed_names(inputs))
+            else:
+                paths = replay_paths(engine, inputs, settings, progress)
             forecast = Forecast(paths, inputs, engine.label, settings, correction=self.correction)
             table = self.make_rows(ShardForecasts(forecast, np.array(kept_cutoffs), ActualBars.stack(outcomes)))
         counts = WindowCounts(len(inputs), len(reasons), reasons[0] if reasons else "")
@@ -180,7 +189,8 @@ class ShardFolder:
         self.folder = user_path(folder)
         manifest = self.folder / MANIFEST
         # A name that starts with a dot is left from a write that was cut short.
-        contents = {path.name for path in self.folder.glob("[!.]*")} - {MANIFEST}
+        entries = folder_entries(self.folder) if self.folder.is_dir() else []
+        contents = {path.name for path in entries if not path.name.startswith(".")} - {MANIFEST}
         if contents and manifest.is_file():
             self._check_same_run(manifest, identity)
         elif self.folder.is_file() or contents:

@@ -19,7 +19,7 @@ from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import MAX_BARS, Settings, resolve_settings
 from kronos_rt.forecast.universe import plan, require_some, select
 from kronos_rt.io.progress import progress_bar
-from kronos_rt.io.readers.reading import read_table
+from kronos_rt.io.readers.reading import log_notes, read_table
 from kronos_rt.io.readers.table import labels, timestamps
 from kronos_rt.research.options import ResearchOptions, check_option_names, sampling_options
 from kronos_rt.research.shards import seed_names, shard_size
@@ -65,6 +65,7 @@ def simulate(
         horizon = max(min(_SEGMENT_BARS, runtime.context // 4), 1)
     settings = resolve_settings(runtime.engine, horizon, **sampling_options(options))
     table = read_table(bars)
+    log_notes(table, bars)
     total = (len(table.bounds) - 1) * settings.samples * length
     if total > MAX_BARS:
         raise OptionError(f"symbols x `samples` x `length` is {total:,} bars, and one run holds at most {MAX_BARS:,}")

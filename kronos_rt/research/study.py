@@ -1,7 +1,9 @@
 """Forecasts from many cutoffs of many symbols, each from the bars that were known at its cutoff."""
 
+import copy
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import reduce
@@ -16,11 +18,13 @@ from kronos_rt.data.messages import plural
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import checked_correction, open_calibration
-from kronos_rt.forecast.settings import resolve_settings
+from kronos_rt.forecast.settings import Settings, resolve_settings, resolve_stream_settings
+from kronos_rt.io.files import user_path
 from kronos_rt.io.progress import progress_bar
+from kronos_rt.research.bootstrap import dates_needed
 from kronos_rt.research.cluster import run_remotely
 from kronos_rt.research.market import Market, format_time, parse_time
-from kronos_rt.research.options import StudyOptions, sampling_options
+from kronos_rt.research.options import MARKET_OPTIONS, StudyOptions, sampling_options
 from kronos_rt.research.shards import (
     Shard,
     ShardFolder,
@@ -30,11 +34,27 @@ from kronos_rt.research.shards import (
     shard_size,
     split_into_shards,
 )
+from kronos_rt.research.training_dates import TrainingOverlap
 from kronos_rt.runtime import Runtime
+from kronos_rt.stream.state import StreamRules
 
 log = logging.getLogger("kronos_rt")
 MAX_ROWS = 200_000_000  # Forecasts x horizon. A result holds about 100 bytes for each row.
 _MOST_NAMED_SYMBOLS = 5
+_STREAM_HORIZON = 1
+_OTHER_MODEL_FOLDER = "_against"  # Within a `resume` folder. Parquet readers skip it, for its underscore.
+
+
+def open_market(bars: Any, options: StudyOptions) -> Market:
+    """Return `bars` as a market, under those of `options` that it takes. Raises what `Market` raises."""
+    given: dict[str, Any] = {name: value for name, value in options.items() if name in MARKET_OPTIONS}
+    return Market(bars, **given)
+
+
+def start_instant(options: StudyOptions, market: Market) -> int | None:
+    """Return the `start` of `options` on the clock of `market`, or None. Raises OptionError if it is no time."""
+    start = options.get("start")
+    return None if start is None else parse_time("start", start, market.zone, start_of_day=True)
 
 
 class Study:
@@ -50,6 +70,7 @@ class Study:
 
     Attributes:
         notes: what the user should know about the result. `run` adds to them.
+        in_sample: whether `run` has forecast bars from the model's training dates.
 
     Raises:
         OptionError: if an option is out of range.
@@ -60,34 +81,72 @@ class Study:
         self, runtime: Runtime, bars: Any, horizon: int | None = None, **options: Unpack[StudyOptions]
     ) -> None:
         self.runtime = runtime
-        self.settings = resolve_settings(runtime.engine, horizon, **sampling_options(options))
-        self.settings.check_size(1)
-        self.market = Market(
-            bars,
-            end=options.get("end"),
-            price_limit=options.get("price_limit"),
-            clean=options.get("clean", True),
-            adjusted=options.get("adjusted", False),
-        )
-        start, calibration = options.get("start"), options.get("calibration")
-        self.start = None if start is None else parse_time("start", start, self.market.zone, start_of_day=True)
+        self.live = bool(options.get("live"))
+        self.calendar = options.get("calendar")
+        self._options = options
+        self.settings, self._stream_rules = self._settings_for(runtime, horizon)
+        self.market = open_market(bars, options)
+        self.start = start_instant(options, self.market)
+        calibration = options.get("calibration")
         self.calibration = None if calibration is None else open_calibration(calibration)
         if self.calibration:
             self.market.check_one_size()
         self.correction = checked_correction(self.calibration, runtime.engine, self.settings, self.market.bar_size)
-        self.calendar = options.get("calendar")
         self.scheduler = options.get("scheduler")
         self.resume = options.get("resume")
         self.progress = options.get("progress", True)
         self.notes = runtime.label.notes
+        self.training = TrainingOverlap.of(runtime, self.market)
+        self.in_sample = False
 
-    def cutoff_positions(self, windows: int | None = None, step: int | None = None, ahead: int | None = None) -> range:
+    def _settings_for(self, runtime: Runtime, horizon: int | None) -> tuple[Settings, StreamRules | None]:
+        sampling, rules = sampling_options(self._options), None
+        if self.live:
+            horizon = _STREAM_HORIZON if horizon is None else horizon
+            settings = resolve_stream_settings(runtime.engine, horizon, **sampling)
+            rules = StreamRules.of(settings, runtime.context, self._options.get("clean", True), self.calendar)
+        else:
+            settings = resolve_settings(runtime.engine, horizon, **sampling)
+        settings.check_size(1)
+        return settings, rules
+
+    def for_model(self, runtime: Runtime) -> "Study":
+        """Return the study of another model, with the same bars and options but no calibration.
+
+        Raises:
+            OptionError: if an option is out of that model's range.
+        """
+        other = copy.copy(self)
+        other.runtime, other.notes = runtime, runtime.label.notes
+        other.settings, other._stream_rules = self._settings_for(runtime, self.settings.horizon)
+        other.calibration = other.correction = None
+        other.training = TrainingOverlap.of(runtime, self.market)
+        other.resume = None if self.resume is None else user_path(self.resume) / _OTHER_MODEL_FOLDER
+        return other
+
+    @property
+    def warnings(self) -> list[str]:
+        """The lines that go at the top of a report."""
+        return [self.training.warning] if self.in_sample else []
+
+    def describe_settings(self) -> dict[str, Any]:
+        """Return the forecasts' settings for a report."""
+        return asdict(self.settings) | {"live": self.live}
+
+    def cutoff_positions(
+        self,
+        windows: int | None = None,
+        step: int | None = None,
+        ahead: int | None = None,
+        other: "Study | None" = None,
+    ) -> range:
         """Choose the cutoffs, counting back from the last one that has `ahead` bars after it.
 
         Args:
             windows: the number of cutoffs; by default, all that the bars hold.
             step: the number of bars between cutoffs; by default, the horizon.
             ahead: the number of bars that must follow the last cutoff; by default, the horizon.
+            other: the study of a second model, whose training dates are to be avoided too.
 
         Returns:
             The cutoffs as positions in `market.timeline`.
@@ -107,6 +166,11 @@ class Study:
         elif windows is None:
             # We begin with a full history, unless that would use up most of the bars.
             first = max(first, min(self.settings.lookback - 1, last // 2))
+            first_unlearnt = max(self.training.bars, other.training.bars if other else 0)
+            # The later bars are enough if their windows give an interval. Each window needs a bar after it.
+            later_windows = len(range(first_unlearnt, self.market.last_cutoff(max(ahead, 1)) + 1, step))
+            if later_windows >= dates_needed(max(math.ceil(ahead / step), 1)):
+                first = max(first, first_unlearnt)
         if self.calibration:
             first_unseen = int(timeline.searchsorted(self.calibration.until))
             if first_unseen > first:
@@ -155,7 +219,7 @@ class Study:
         if finished:
             log.info("%s holds %d of the %d shards", self.resume, len(finished), len(shards))
         pending = {index: shard for index, shard in shards.items() if index not in finished}
-        task = ShardTask(settings, self.calendar, self.correction, make_rows)
+        task = ShardTask(settings, self.calendar, self.correction, make_rows, self._stream_rules)
         for index, table in self._run_shards(task, pending):
             if folder:
                 folder.write(index, table)
@@ -166,6 +230,7 @@ class Study:
         if not counts.forecasts:
             reason = counts.reason or f"none has {MIN_BARS} bars of history"
             raise DataError(f"no window can be forecast: {reason}")
+        self._note_training(positions)
         self._note_omissions(cutoffs, counts)
         tables = [table.replace_schema_metadata() for table in tables if table.num_columns]
         return pa.concat_tables(tables or [pa.table({})]), counts
@@ -185,6 +250,12 @@ class Study:
                     yield index, table
                     if advance:
                         advance(sizes[index])
+
+    def _note_training(self, positions: range) -> None:
+        self.in_sample = self.training.is_scored_by(positions)
+        self.notes += self.warnings
+        if self.start is None and 0 <= positions.start - self.training.bars < positions.step and self.training.bars:
+            self.notes.append(self.training.note)
 
     def _note_omissions(self, cutoffs: Sequence[np.ndarray], counts: WindowCounts) -> None:
         pairs = zip(self.market.symbols, cutoffs, strict=True)
@@ -208,6 +279,7 @@ class Study:
             "model": [runtime.engine.model.fingerprint, runtime.context, runtime.label.is_demo],
             "backend": [runtime.backend, runtime.loaded_with.get("precision")],
             "settings": asdict(self.settings),
+            "live": self.live,
             "calendar": self.calendar,
             "cleaning": [market.clean, market.adjusted, market.price_limit],
             "calibration": calibration,

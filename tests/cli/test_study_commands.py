@@ -2,17 +2,19 @@
 
 import io
 import json
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
+from kronos_rt import load
 from kronos_rt.cli.main import main
 from kronos_rt.research import backtest, evaluate, simulate
 from tests.research.markets import SMALL, market
 
 BARS = market(["A", "=B", "$C^$"], 100)
-FILES = ["bars.parquet", "--horizon", "4", "--lookback", "24", "--samples", "4"]
+FILES = ["bars.parquet", "--horizon", "4", "--lookback", "24", "--samples", "10"]
 
 
 @pytest.fixture
@@ -52,6 +54,41 @@ def test_backtest_writes_all_that_is_asked(run, rt):
     assert "Information ratio" in str(result)
 
 
+def test_backtest_trades_its_own_signals_again_with_no_model(run, capsys):
+    first = run("backtest", *FILES, "--top", "2", "--live", "--signals", "pred.csv", "-o", "first.csv")[1]
+    assert main(["backtest", "bars.parquet", "--top", "2", "--from-signals", "pred.csv", "-o", "again.csv"]) == 0
+    assert capsys.readouterr().out.splitlines()[2:] == first.splitlines()[2:-1]
+    assert Path("again.csv").read_bytes() == Path("first.csv").read_bytes() and "a stream's signals" in first
+    assert main(["backtest", "bars.parquet"]) == 2
+    assert "give either --model or --from-signals" in capsys.readouterr().err
+
+
+def test_evaluate_compares_two_models_and_saves_each_windows_scores(run, rt, tiny_folder):
+    against = ["--against", str(tiny_folder), "--against-precision", "int8"]
+    status, out, _ = run("evaluate", *FILES, *against, "--live", "--scores", "windows.parquet", "--plot", "page.svg")
+    report = evaluate(rt, BARS, against=load(tiny_folder, precision="int8", threads=1), live=True, **SMALL)
+    assert (status, out) == (0, f"{report}\n")
+    pd.testing.assert_frame_equal(pd.read_parquet("windows.parquet"), report.window_scores())
+    assert "over the other model" in Path("page.svg").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outputs"),
+    [
+        (["evaluate", *FILES], ["-o", "a.json", "--scores", "b.csv", "--save-calibration", "c.json"]),
+        (["backtest", *FILES, "--top", "1"], ["-o", "a.json", "--signals", "b.csv", "--trades", "c.csv"]),
+        (["simulate", "bars.parquet", "--length", "3", "--format", "csv"], ["-o", "a.csv"]),
+    ],
+)
+def test_every_file_is_written_before_anything_is_printed(run, monkeypatch, arguments, outputs):
+    were_written = []
+    monkeypatch.setattr(
+        sys.stdout, "write", lambda _: were_written.extend(Path(name).exists() for name in outputs[1::2])
+    )
+    assert run(*arguments, *outputs)[0] == 0
+    assert were_written and all(were_written)
+
+
 def test_simulate_writes_bars(run, rt):
     assert run("simulate", "bars.parquet", "--length", "30", "--seed", "2", "-o", "made.parquet")[0] == 0
     assert pd.read_parquet("made.parquet").equals(simulate(rt, BARS, 30, seed=2))
@@ -64,6 +101,8 @@ def test_simulate_writes_bars(run, rt):
         (["evaluate", *FILES, "--save-calibration", "b.csv"], "must end in .json"),
         (["evaluate", *FILES, "--calibration", "bars.parquet"], "not a calibration"),
         (["evaluate", "absent.csv", *FILES], "absent.csv"),
+        (["evaluate", *FILES, "--against-precision", "int8"], "--against-precision needs --against"),
+        (["backtest", *FILES, "--from-signals", "pred.csv"], "give either --model or --from-signals"),
         (["backtest", *FILES], "--top is 50, and the bars hold only 3 symbols"),
         (["backtest", *FILES, "--top", "1", "--benchmark", "bars.parquet"], "--benchmark must be one symbol"),
         (["simulate", "bars.parquet", "--length", "0"], "length must be"),

@@ -1,18 +1,21 @@
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from kronos_rt import DataError, OptionError
 from kronos_rt.research import backtest
-from kronos_rt.research.backtesting import qlib_name
+from kronos_rt.research.benchmarks import equal_weight_benchmark
 from kronos_rt.research.market import Market
-from kronos_rt.research.portfolio import Panel, Strategy, average_returns, trade
-from tests.research.markets import PRICES, SMALL, market, rescaled, rows_of
+from kronos_rt.research.portfolio import Panel, Strategy, trade
+from kronos_rt.research.signals import qlib_name
+from tests.research.markets import PRICES, SMALL, market, rows_of, split
 
 _ = np.nan
 
 
-def panel_of(**stocks):
+def market_of_days(**stocks):
     """From each stock's (open, close) on each day. None is no bar, and a lone number is a bar at that one price."""
     rows = []
     for symbol, days in stocks.items():
@@ -21,7 +24,11 @@ def panel_of(**stocks):
                 rows.append((symbol, day, prices[0], max(prices) * 1.01, min(prices) * 0.99, prices[1], 1.0))
             elif prices:
                 rows.append((symbol, day, *[prices] * 4, 1.0))
-    whole = Market(pd.DataFrame(rows, columns=["symbol", "timestamp", *PRICES, "volume"]))
+    return pd.DataFrame(rows, columns=["symbol", "timestamp", *PRICES, "volume"])
+
+
+def panel_of(**stocks):
+    whole = Market(market_of_days(**stocks))
     return Panel.of(whole, whole.timeline)
 
 
@@ -30,12 +37,15 @@ def fills(ledger):
 
 
 def test_a_case_worked_out_by_hand():
-    panel = panel_of(
+    bars = market_of_days(
         A=[(10, 10), (10, 11), (11, 12), (12, 12), (12, 12), (12, 12), (12, 12)],
         B=[(20, 20), (20, 20), (20, 18), (19, 18), (18, 18), (18, 18), (18, 18)],
         C=[(40, 40), (40, 40), (40, 40), 44, (44, 46), (23, 24), (24, 25)],  # locked limit up, and later split in two
         D=[None, None, None, (5, 5), (5, 5), (5, 5), (5, 6)],  # listed late
     )
+    bars["adj_close"] = bars["close"].mask((bars["symbol"] == "C") & (bars["close"] > 30), bars["close"] / 2)
+    whole = Market(bars)
+    panel = Panel.of(whole, whole.timeline)
     signals = np.array(
         [[3, 2, 1, _], [2, 1, 3, _], [2, 1, 3, _], [2, 1, 3, _], [2, 1, 3, 0], [1, 0, 2, 3], [0, 9, 0, 0]]
     )
@@ -52,10 +62,12 @@ def test_a_case_worked_out_by_hand():
     np.testing.assert_allclose(ledger.equity, expected, rtol=1e-13)
     traded = [0, 1 / 1.01, 0, 19 * b, 44 * c, 0, 12 * a + 5 * d]
     np.testing.assert_allclose(ledger.turnover, np.divide(traded, 2) / [1, *expected[:-1]], rtol=1e-13)
-    assert (ledger.holdings.tolist(), ledger.unfilled, ledger.splits) == ([0, 2, 2, 1, 2, 2, 2], 1, 1)
+    assert (ledger.holdings.tolist(), ledger.unfilled) == ([0, 2, 2, 1, 2, 2, 2], 1)
+    assert ledger.splits == {(5, 2): pytest.approx(46 * c / expected[4])}
 
     average = [0, 0.1 / 3, (1 / 11 - 0.1) / 3, 0.1 / 3, 2 / 44 / 3, 1 / 23 / 4, (1 / 24 + 0.2) / 4]
-    np.testing.assert_allclose(average_returns(panel, np.isfinite(signals)), average, atol=1e-15)
+    benchmark = equal_weight_benchmark(whole, whole.timeline, panel, signals)
+    np.testing.assert_allclose(benchmark.equity, np.cumprod(np.add(1, average)), rtol=1e-14)
 
 
 @pytest.mark.parametrize("obstacle", [None, 9.0])
@@ -88,7 +100,7 @@ def test_a_delisted_holding_becomes_cash():
 
 @pytest.fixture(scope="module")
 def bars():
-    bars = rescaled(market("ABCDE", 70), "A", 50, 0.5)
+    bars = split(market("ABCDE", 70), "A", 50, 0.5)
     return bars.drop([*rows_of(bars, "B", 40, 46), *rows_of(bars, "E", 0, 25)])
 
 
@@ -106,6 +118,13 @@ def test_results_follow_from_the_equity_and_signals_from_the_forecasts(rt, bars)
         excess.mean() / excess.std() * found["bars_per_year"] ** 0.5
     )
     assert found["max_drawdown"] == pytest.approx((frame["equity"] / frame["equity"].cummax() - 1).min())
+    assert found["benchmark_max_drawdown"] == pytest.approx(
+        (frame["benchmark"] / frame["benchmark"].cummax() - 1).min()
+    )
+    assert (found["total_return"], found["benchmark_return"]) == tuple(frame[["equity", "benchmark"]].iloc[-1] - 1)
+    assert found["excess_return"].value == pytest.approx((frame["equity"] / frame["benchmark"]).iloc[-1] - 1)
+    row = next(line for line in str(result).splitlines() if line.startswith("benchmark")).split()
+    assert row[1:3] == [f"{found[name]:.2%}" for name in ("benchmark_return", "benchmark_max_drawdown")]
     assert found["turnover"] == pytest.approx(frame["turnover"][2:].mean()) and found["turnover"] > 0
     assert frame[["equity", "benchmark"]].pct_change().abs().max(axis=None) < 0.05
 
@@ -113,6 +132,15 @@ def test_results_follow_from_the_equity_and_signals_from_the_forecasts(rt, bars)
     scores = result.signals().loc["2024-02-28", "score"]
     assert scores.index.get_level_values("instrument").tolist() == forecast.symbols == ["A", "C", "D", "E"]
     np.testing.assert_allclose(scores, forecast.mean[..., 3].mean(1) / forecast.last_close - 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("start", ["2024-04-03", "2024-04-04"])
+def test_a_few_days_are_not_annualised(rt, bars, start):
+    result = run(rt, bars, start=start)
+    assert f"{result.results['total_return']:.2%}" in str(result) and result.outcome == "too few dates"
+    assert not any(word in str(result) for word in ("Annual", "year", "nan"))
+    assert json.loads(result.to_json(), parse_constant=pytest.fail)["annual_return"] is None
 
 
 def test_later_bars_change_no_earlier_trade(rt, bars):

@@ -7,10 +7,9 @@ import scoringrules
 from scipy import stats
 
 from kronos_rt import DataError
-from kronos_rt.io.readers.reading import to_series
-from kronos_rt.research import evaluate, evaluation, shards
+from kronos_rt.research import evaluate, evaluation
 from kronos_rt.research.bootstrap import Bootstrap
-from tests.research.markets import PRICES, SMALL, market, rescaled
+from tests.research.markets import PRICES, SMALL, give_foresight, market, split
 
 
 def values(report, forecaster="model"):
@@ -21,10 +20,11 @@ def values(report, forecaster="model"):
 
 def test_measures_are_those_of_the_forecasts_worked_out_again(rt):
     bars = market("ABCDEF", 60)
-    report = evaluate(rt, bars, windows=5, **SMALL)
+    options = SMALL | {"independent": True}  # The usual estimators of CRPS and of quantiles assume such paths.
+    report = evaluate(rt, bars, windows=5, **options)
     rows = []
     for end in range(40, 60, 4):
-        forecast = rt.forecast(bars[bars["timestamp"] < bars["timestamp"][end]], **SMALL)
+        forecast = rt.forecast(bars[bars["timestamp"] < bars["timestamp"][end]], **options)
         for i, (_, series) in enumerate(bars.groupby("symbol")):
             last, actual = series["close"].iloc[end - 1], series[PRICES].to_numpy()[end : end + 4]
             mean, paths, closes = forecast.paths[i].mean(0), forecast.paths[i, :, :, 3], actual[:, 3]
@@ -58,12 +58,16 @@ def test_measures_are_those_of_the_forecasts_worked_out_again(rt):
     assert values(report, "last close")["crps"] == pytest.approx(f.stay.mean())
     assert values(report, "reversion")["return_ic"] == pytest.approx(stats.pearsonr(f.back, f.actual)[0])
     assert values(report, "always up")["direction"] == pytest.approx((f.actual > 0).mean())
+    windows = report.window_scores().sort_values(["cutoff", "symbol"])
+    assert windows["cutoff"].tolist() == bars["timestamp"][f.end - 1].tolist()
+    saved = windows[["model_crps", "model_inside", "model_return", "actual_return", "last_close_crps"]]
+    np.testing.assert_allclose(saved, f[["crps", "coverage", "predicted", "actual", "stay"]])
     assert "5 dates cannot tell skill from luck" in str(report)
 
 
 def test_random_weights_lose_to_walks_whose_bands_are_about_right(rt):
     report = evaluate(rt, market("ABCDE", 280), **SMALL)
-    assert "It is worse than a baseline on Volatility MAE, Volatility R² and CRPS." in str(report)
+    assert "Volatility MAE, Volatility R² and CRPS." in report.verdict[1]
     assert "of the closes: too narrow." in str(report)
     assert 0.72 < values(report, "EWMA")["coverage"] < 0.86
     assert 0.72 < values(report, "random walk")["coverage"] < 0.86
@@ -97,15 +101,7 @@ def test_mean_reversion_on_random_walks_is_not_taken_for_skill():
 )
 def test_a_model_that_sees_the_future_wins_and_a_contrary_one_loses(rt, monkeypatch, sight, verdicts, words):
     bars = market("ABCDE", 160)
-    known = {series.symbol: series for series in to_series(bars)}
-
-    def peek(engine, inputs, settings, *_):
-        ahead = [(known[o.symbol], known[o.symbol].instants.searchsorted(o.future)) for o in inputs]
-        truth = np.array([np.array(series.columns).T[rows] for series, rows in ahead])[:, None]
-        last = np.array([one.last_close for one in inputs])[:, None, None, None]
-        return (last + sight * (truth - last)) * np.linspace(0.9999, 1.0001, settings.samples)[:, None, None]
-
-    monkeypatch.setattr(shards, "sample_paths", peek)
+    give_foresight(monkeypatch, bars, {rt.engine: sight})
     report = evaluate(rt, bars, **SMALL)
     assert [measure.verdict for measure in report.measures] == verdicts
     assert report.verdict[0].startswith(words)
@@ -124,10 +120,10 @@ def test_no_score_of_a_window_sees_past_its_horizon(rt):
 
 def test_a_split_inside_a_window_is_no_return(rt):
     bars = market("AB", 60)
-    bars.loc[58, "open"] = bars["close"][57]
-    plain, split = (evaluate(rt, frame, **SMALL) for frame in (bars, rescaled(bars, "A", 58, 0.5)))
-    assert values(split) == pytest.approx(values(plain))
-    assert any("in 1 window an opening gap was taken for a split" in note for note in split.notes)
+    bars.loc[57, "open"] = bars["close"][56]
+    plain, halved = (evaluate(rt, frame, **SMALL) for frame in (bars, split(bars, "A", 57, 0.5)))
+    assert values(halved) == pytest.approx(values(plain))
+    assert any("in 1 window an opening gap was taken for a split" in note for note in halved.notes)
 
 
 def test_by_default_a_long_history_is_sampled_from_end_to_end(rt, monkeypatch):
@@ -136,13 +132,20 @@ def test_by_default_a_long_history_is_sampled_from_end_to_end(rt, monkeypatch):
     assert (report.step, report.bootstrap.dates) == (29, 84)
 
 
-@pytest.mark.parametrize("options", [{"horizon": 1}, {"samples": 1, "temperature": 0}, {"windows": 1}])
+@pytest.mark.parametrize("options", [{"horizon": 1}, {"samples": 1}, {"samples": 1, "temperature": 0}, {"windows": 1}])
 @pytest.mark.filterwarnings("error")
 def test_the_smallest_studies_give_valid_reports(rt, options):
     flat = market("Z", 60).assign(**dict.fromkeys(PRICES, 5.0))
     report = evaluate(rt, pd.concat([market("A", 60), flat]), **SMALL | options)
     assert "nan" not in str(report)
     assert json.loads(report.to_json(), parse_constant=pytest.fail)["symbols"] == 2
+
+
+def test_a_band_that_needs_more_paths_is_not_scored_as_a_miss(rt, caplog):
+    report = evaluate(rt, market("AB", 100), against=rt, **SMALL | {"samples": 8})
+    assert report.measures[-1].verdict == "too few paths" and "it needs at least 9 paths" in str(report)
+    assert "coverage" not in [measure.name for measure in report.comparison] and not caplog.text
+    assert json.loads(report.to_json(), parse_constant=pytest.fail)["coverage_by_step"] == [None] * 4
 
 
 def test_a_thinly_traded_symbol_has_the_bar_size_of_the_rest(rt):

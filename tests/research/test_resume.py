@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -13,8 +14,9 @@ from kronos_rt import BackendError, ModelError, OptionError
 from kronos_rt.errors import MissingExtraError
 from kronos_rt.model.checkpoint import random_checkpoint, save_checkpoint
 from kronos_rt.research import cluster, evaluate, shards
+from kronos_rt.research.study import Study
 from tests.oracle import TINY
-from tests.research.markets import SMALL, market, rescaled
+from tests.research.markets import LIVE, SMALL, jumpy_market, market, paths_table, rescaled, streamed_paths
 
 BARS = rescaled(market("ABCD", 100), "B", 40, 0.5)  # a whole shard of B's windows is skipped
 BARS["timestamp"] = BARS["timestamp"].dt.tz_localize("America/New_York")
@@ -60,6 +62,7 @@ def test_a_killed_run_goes_on_from_its_shards(rt, local, tmp_path, monkeypatch):
 
 
 def test_scores_come_back_from_a_folder_unchanged(rt, tmp_path, monkeypatch):
+    (tmp_path / "Thumbs.db").touch()  # A folder that holds only the system's own files is empty.
     first = evaluate(rt, BARS, resume=tmp_path, **SMALL).to_json()
     monkeypatch.setattr(shards.ShardTask, "run", None)
     assert evaluate(rt, BARS, resume=tmp_path, **SMALL).to_json() == first
@@ -78,6 +81,7 @@ def test_a_folder_of_another_run_is_refused(rt, tmp_path):
         "its settings": lambda: rt.walk_forward(BARS, seed=1, **run),
         "its cutoffs": lambda: rt.walk_forward(BARS, step=3, **run),
         "its cleaning": lambda: rt.walk_forward(BARS, adjusted=True, **run),
+        "its live": lambda: rt.walk_forward(BARS, live=True, **run),
         "its task": lambda: evaluate(rt, BARS, **run),
         "neither empty nor an earlier run": lambda: rt.walk_forward(BARS, **run | {"resume": tmp_path}),
     }.items():
@@ -114,6 +118,14 @@ def test_a_cluster_gives_the_local_result_and_loads_the_model_once(rt, local, cl
     assert remote.to_json() == evaluate(rt, BARS, **SMALL).to_json()
     loads = client.run(lambda: tuple(cluster._load_engine.cache_info()[:2]))
     assert all(hits > 0 and misses == 1 for hits, misses in loads.values())
+
+
+def test_a_cluster_gives_a_streams_paths(rt, client):
+    bars = jumpy_market()
+    expected, _ = streamed_paths(rt, bars, 80, **LIVE)
+    study = Study(rt, bars, live=True, start=bars["timestamp"][80], scheduler=client, **LIVE)
+    table, _ = study.run(study.cutoff_positions(step=1, ahead=0), "paths", paths_table)
+    np.testing.assert_array_equal(table["path"].to_numpy(), expected.ravel())
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")

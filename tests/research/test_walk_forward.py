@@ -49,7 +49,8 @@ def test_windows_count_back_from_the_last_bar(rt):
 
 
 @pytest.mark.parametrize("change", ["noise", "split", "dividend", "halt", "delisting"])
-def test_changing_later_bars_changes_nothing_before(rt, change):
+@pytest.mark.parametrize("live", [False, True])
+def test_changing_later_bars_changes_nothing_before(rt, change, live):
     bars = eventful()
     day = bars["timestamp"][60]
     changed, later = bars.copy(), bars["timestamp"] > day
@@ -58,12 +59,14 @@ def test_changing_later_bars_changes_nothing_before(rt, change):
     elif change == "split":
         changed.loc[later, PRICES] /= 10
     elif change == "dividend":  # a vendor restates every earlier adjusted close
-        changed.loc[~later, "adj_close"] /= 2
+        changed["adj_close"] /= 2
+        changed.loc[later & (bars["symbol"] == "A"), PRICES] /= 2
     elif change == "halt":
         changed.loc[later & (bars["symbol"] != "A"), [*PRICES, "volume"]] = [50.0] * 4 + [0]
     else:
         changed = changed[~later | (bars["symbol"] == "A")]
-    before, after = (rt.walk_forward(frame, step=1, start="2024-03-01", **SMALL) for frame in (bars, changed))
+    options = SMALL | {"step": 1, "start": "2024-03-01", "live": live}
+    before, after = (rt.walk_forward(frame, **options) for frame in (bars, changed))
     assert not before.equals(after)
     before, after = (frame[frame["cutoff"] <= day].reset_index(drop=True) for frame in (before, after))
     pd.testing.assert_frame_equal(before.drop(columns=ACTUAL), after.drop(columns=ACTUAL), check_exact=True)

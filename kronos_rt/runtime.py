@@ -61,6 +61,7 @@ def load(
         max_context: the most bars that the model sees at once; by default, the model's own.
         threads: the number of CPU threads; by default, one for each core.
         revision: a branch, tag or commit of a model on the hub.
+        **unknown: any other option is an error that names it.
 
     Returns:
         The runtime.

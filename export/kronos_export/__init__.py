@@ -1,4 +1,4 @@
-"""ONNX bundles and TensorRT engines of a Kronos checkpoint, and the check that they compute what it does.
+"""ONNX bundles, TensorRT engines and C libraries of a Kronos checkpoint, and the checks of what they compute.
 
 Importing this package imports neither torch nor onnx. For example:
 
@@ -7,7 +7,7 @@ Importing this package imports neither torch nor onnx. For example:
 """
 
 from kronos_export.exporting import export
-from kronos_export.report import Report
+from kronos_export.report import NativeReport, Report
 from kronos_export.verification import verify
 
-__all__ = ["Report", "export", "verify"]
+__all__ = ["NativeReport", "Report", "export", "verify"]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST
 from kronos_rt.backends.bundle.manifest import Manifest
+from kronos_rt.backends.native.folder import NativeManifest
 from kronos_rt.engine.weights import fingerprint
 from kronos_rt.errors import ModelError
 from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint
@@ -61,7 +62,7 @@ def _recorded_source(name: str | None, bundle: Path) -> Source | None:
 
 
 def exported_from(
-    bundle: Path, manifest: Manifest, against: Source | Checkpoint | None, tokenizer: Source | None
+    bundle: Path, manifest: Manifest | NativeManifest, against: Source | Checkpoint | None, tokenizer: Source | None
 ) -> Checkpoint:
     """Return the checkpoint that a bundle was exported from.
 

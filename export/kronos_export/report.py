@@ -1,4 +1,4 @@
-"""The result of a check against the PyTorch modules."""
+"""The result of checking a model or an export."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -70,3 +70,38 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     """Return the lines of a table, with the first column aligned left and the others right."""
     title_width, *widths = (max(map(len, column)) + _COLUMN_GAP for column in zip(*rows, strict=True))
     return [title.ljust(title_width) + "".join(map(str.rjust, cells, widths)) for title, *cells in rows]
+
+
+@dataclass
+class NativeReport:
+    """How a native export's library compares with the Python runtime. `str` gives it as a table.
+
+    Attributes:
+        subject: the model, precision and CPU.
+        differing: for each case, the number of paths that differ in any bit, and the number that were compared.
+        notes: what could not be checked.
+    """
+
+    subject: str
+    differing: dict[str, tuple[int, int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[str]:
+        """A phrase for each case in which a path differs, or one that says that nothing was compared."""
+        if not self.differing:
+            return ["nothing was compared"]
+        return [f"{case}: {count} of {total} paths differ" for case, (count, total) in self.differing.items() if count]
+
+    @property
+    def passed(self) -> bool:
+        """Whether paths were compared, and all were the same to the bit."""
+        return not self.failures
+
+    def __str__(self) -> str:
+        lines = [f"{self.subject}, against the Python runtime"]
+        if self.differing:
+            rows = [[case, str(total), str(total - count)] for case, (count, total) in self.differing.items()]
+            lines += _aligned([["", "paths", "same to the bit"], *rows])
+            lines += [f"FAILED {failure}" for failure in self.failures] or ["passed"]
+        return "\n".join([*lines, *self.notes])

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kronos_export.provenance import bundle_folder, checkpoint_of, exported_from
-from kronos_export.report import Report, SingleCallResult
+from kronos_export.report import NativeReport, Report, SingleCallResult
 from kronos_rt.backends.bundle.engine import BundleEngine
+from kronos_rt.backends.native.folder import native_folder, read_manifest
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.data.checks import reject_unknown
 from kronos_rt.data.messages import plural
@@ -34,11 +35,13 @@ def verify(
     against: Source | Checkpoint | None = None,
     bars: Any = None,
     **options: Any,
-) -> Report:
+) -> Report | NativeReport:
     """Compare a model or a bundle, as `kronos_rt.load(model, **options)` runs it, with the PyTorch modules.
 
+    A native export is compared with the Python runtime instead, which needs no PyTorch.
+
     Args:
-        model: a model or a bundle, as for `kronos_rt.load`.
+        model: a model or a bundle, as for `kronos_rt.load`, or a native export.
         tokenizer: the tokenizer of `model` or of `against`, if it is not the model's own.
         against: for a bundle, the checkpoint that it was exported from, if that is no longer where it was.
         bars: a frame or a file whose first symbol is used. The default is a random walk.
@@ -54,6 +57,12 @@ def verify(
         BackendError: if PyTorch, the backend or the device is missing.
     """
     reject_unknown(options, _LOAD_OPTIONS)
+    if folder := native_folder(model):
+        if options:
+            raise OptionError(f"{folder} is a native export, which has its own settings and takes no `{min(options)}`")
+        from kronos_export.native.checking import check_library
+
+        return check_library(folder, exported_from(folder, read_manifest(folder), against, tokenizer), bars)
     if folder := bundle_folder(model):
         # With `against`, the tokenizer is that checkpoint's.
         engine = open_engine(folder, tokenizer if against is None else None, **options)

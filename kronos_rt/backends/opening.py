@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kronos_rt.backends import driver
 from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST
+from kronos_rt.backends.native import LIBRARY as NATIVE_LIBRARY
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
 from kronos_rt.errors import BackendError, MissingExtraError, OptionError, needs_extra
@@ -21,7 +22,7 @@ CPU_PRECISIONS = ("float32", "int16", "int8")
 MAX_THREADS = 256
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # A step is some 60 calls, and all threads meet after each one, so more threads than this gain little.
-_MOST_DEFAULT_THREADS = 16
+MOST_DEFAULT_THREADS = 16
 
 log = logging.getLogger("kronos_rt")
 
@@ -33,7 +34,7 @@ def default_threads() -> int:
     with contextlib.suppress(OSError, ValueError):  # There is no such file, or its quota is "max".
         quota, period = map(int, _CPU_QUOTA.read_text().split())
         cores = min(cores, max(quota // period, 1))
-    return min(cores, _MOST_DEFAULT_THREADS)
+    return min(cores, MOST_DEFAULT_THREADS)
 
 
 def open_engine(
@@ -75,6 +76,8 @@ def open_engine(
     check_context(max_context)
     device, threads = str(device), int(threads or default_threads())
     folder = None if isinstance(model, Checkpoint) else local_folder(model)
+    if folder and (folder / NATIVE_LIBRARY).exists():
+        raise OptionError(f"{folder} is a native export, for hosts in C: in Python, load the model that it came from")
     if folder and (folder / BUNDLE_MANIFEST).exists():
         if tokenizer is not None or revision is not None:
             raise OptionError(f"{folder} is an exported bundle, which takes no tokenizer or revision")

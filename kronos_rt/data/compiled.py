@@ -13,9 +13,18 @@ from types import FunctionType
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 import numpy as np
-from numba import types
 
-from kronos_kernels.cpu.numba_internals import compile_entry_point, register_without_runtime
+from kronos_rt.errors import BackendError
+
+try:
+    from kronos_kernels.cpu.numba_internals import (
+        compile_entry_point,
+        register_with_views,
+        register_without_runtime,
+        types,
+    )
+except ImportError as error:  # Its message names an unsupported version of Numba, and the command that mends it.
+    raise BackendError(str(error)) from error
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,6 +46,11 @@ _SCALARS = {int: types.int64, float: types.float64, bool: types.boolean}
 def jitable(function: Function) -> Function:
     """Let compiled code call `function`, which is returned unchanged."""
     return cast(Function, register_without_runtime(function))
+
+
+def jitable_with_views(function: Function) -> Function:
+    """Do as `jitable`, for a function that makes arrays out of raw memory or returns views. It still allocates none."""
+    return cast(Function, register_with_views(function))
 
 
 def entry_point(function: Function) -> Function:

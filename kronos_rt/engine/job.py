@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kronos_rt.data.compiled import entry_point
+from kronos_rt.data.compiled import entry_point, jitable
 from kronos_rt.data.hashing import series_key
 from kronos_rt.engine.random_numbers import seed_key, write_uniforms
 
@@ -15,6 +15,20 @@ class Window(NamedTuple):
 
     bars: np.ndarray  # float32 [lookback, 6], normalised and clipped
     stamps: np.ndarray  # int32 [lookback + horizon, 5]: minute, hour, weekday, day, month
+
+
+@jitable
+def is_greedy(temperature: float, top_k: int) -> bool:
+    """Return whether these settings always draw the likeliest token."""
+    return temperature == 0 or top_k == 1
+
+
+@jitable
+def kernel_settings(temperature: float, top_k: int, top_p: float) -> tuple[float, float, float]:
+    """Return the three settings as the kernels read them, with at most one filter on."""
+    if is_greedy(temperature, top_k):  # Greedy sampling is a top-k of 1.
+        return 1.0, 1.0, 1.0
+    return temperature, float(top_k), 1.0 if top_k else top_p
 
 
 @dataclass(frozen=True)
@@ -28,13 +42,11 @@ class Sampling:
     @property
     def is_greedy(self) -> bool:
         """Whether the likeliest token is always drawn."""
-        return self.temperature == 0 or self.top_k == 1
+        return is_greedy(self.temperature, self.top_k)
 
     def settings(self) -> np.ndarray:
         """Return float32 [temperature, top-k, top-p] as the kernels read them, with at most one filter on."""
-        if self.is_greedy:  # Greedy sampling is a top-k of 1.
-            return np.array([1, 1, 1], np.float32)
-        return np.array([self.temperature, self.top_k, 1 if self.top_k else self.top_p], np.float32)
+        return np.array(kernel_settings(self.temperature, self.top_k, self.top_p), np.float32)
 
 
 class Rollout(NamedTuple):

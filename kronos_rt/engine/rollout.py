@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from kronos_kernels.api import NO_TOKEN
+from kronos_rt.data.compiled import jitable
 from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.pass_queue import PassQueue
 from kronos_rt.engine.session import Progress, Session
@@ -19,6 +20,7 @@ Item = TypeVar("Item")
 _MOST_PADDING = 0.1  # A series that needs a larger share of padding than this goes into another pass.
 
 
+@jitable
 def queue_paths(
     queue: PassQueue,
     slots: Sequence[int],
@@ -28,6 +30,8 @@ def queue_paths(
     settings: np.ndarray,
 ) -> None:
     """Queue the rollout of series whose histories and futures fit in the context together.
+
+    The native library compiles this too, with a queue that runs each pass at once.
 
     Args:
         queue: it receives a step for each bar of the horizon, and then the pass that decodes the paths.

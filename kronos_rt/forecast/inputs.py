@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kronos_rt.data.cleaning import recent_history
+from kronos_rt.data.cleaning import recent_history, why_too_short
 from kronos_rt.data.clock import bar_size, format_instant
 from kronos_rt.data.messages import plural
 from kronos_rt.data.scaling import Statistics, normalise, statistics
@@ -90,7 +90,7 @@ def usable_history(
     """
     history = recent_history(series, lookback, clean, fill=fill, span_breaks=span_breaks)
     if len(history.instants) < MIN_BARS:
-        raise DataError(_why_too_short(history, series.zone))
+        raise DataError(why_too_short(history, series.zone))
     too_large = np.abs(history.values) > LARGEST
     if too_large.any():
         when = format_instant(history.instants[too_large.any(1).argmax()], series.zone)
@@ -110,19 +110,6 @@ def forecast_history(series: Series, settings: Settings, clean: bool = True) -> 
     if lookback == len(history.instants):
         return history
     return usable_history(series, lookback, clean)._replace(is_shortened=True)
-
-
-def _why_too_short(history: History, zone: str | None) -> str:
-    found, changes = f"only {plural(len(history.instants), 'bar')}", history.changes
-    if changes.jump:
-        when = format_instant(history.instants[0], zone)
-        return (
-            f"{found} since the opening jump of {changes.jump:+.0%} at {when}, and {MIN_BARS} are needed: "
-            "if it is a split, give adjusted prices; if not, turn `clean` off"
-        )
-    if dropped := changes.bad_bars + changes.halted_bars:
-        found += f" once {dropped} bad or halted are dropped"
-    return f"{found}, and {MIN_BARS} are needed"
 
 
 def make_input(series: Series, history: History, future: np.ndarray) -> ForecastInput:

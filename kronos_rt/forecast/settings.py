@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from kronos_rt.data.checks import reject_unknown, whole_number
+from kronos_rt.data.compiled import jitable
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling
@@ -94,9 +95,21 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
+@jitable
+def is_valid_temperature(temperature: float) -> bool:
+    """Return whether the sampler can work at this temperature."""
+    return temperature == 0 or 1e-6 <= temperature <= 1e6
+
+
+@jitable
+def default_stream_lookback(most_rows: int) -> int:
+    """Return a stream's default lookback, where the horizon leaves `most_rows` of the context."""
+    return max(most_rows - _STREAM_MARGIN, MIN_BARS)
+
+
 def checked_sampling(temperature: float, top_k: int | None, top_p: float) -> Sampling:
     """Return the three options as a `Sampling`. Raises OptionError if one is out of range."""
-    if not (_is_finite(temperature) and (temperature == 0 or 1e-6 <= temperature <= 1e6)):
+    if not (_is_finite(temperature) and is_valid_temperature(temperature)):
         raise OptionError(f"temperature must be 0 (greedy) or a number from 1e-6 to 1e6, not {temperature!r}")
     if not (_is_finite(top_p) and 0 < top_p <= 1):
         raise OptionError(f"top_p must be above 0 and at most 1, not {top_p!r}")
@@ -110,7 +123,9 @@ def checked_lookback(engine: Engine, lookback: Any) -> int:
 
     The tokenizer was never trained on more bars than the context, and it rebuilds the prices badly from more.
     """
-    if whole_number("lookback", lookback, MIN_BARS) > engine.context >= MIN_BARS:
+    if engine.context < MIN_BARS:
+        raise OptionError(f"a forecast needs {MIN_BARS} bars of history, and the model's context is {engine.context}")
+    if whole_number("lookback", lookback, MIN_BARS) > engine.context:
         log.warning("lookback %d is cut to the model's context of %d bars", lookback, engine.context)
         lookback = engine.context
     return whole_number("lookback", lookback, MIN_BARS, engine.max_lookback)
@@ -164,4 +179,4 @@ def resolve_stream_settings(engine: Engine, horizon: int, **options: Unpack[Samp
     settings = resolve_settings(engine, horizon, **options)
     if not settings.auto_lookback:
         return settings
-    return replace(settings, lookback=max(settings.lookback - _STREAM_MARGIN, MIN_BARS))
+    return replace(settings, lookback=default_stream_lookback(settings.lookback))

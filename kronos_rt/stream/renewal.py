@@ -10,6 +10,7 @@ scheduled window can't show makes a window that was not planned.
 
 from typing import NamedTuple
 
+from kronos_rt.data.clock import DAY
 from kronos_rt.data.compiled import (
     Float32MatrixOut,
     Float64MatrixOut,
@@ -40,6 +41,10 @@ _PERIODS_IN_LOOKBACK = 8
 # Anchors are traced from this many periods back. On a regular timetable two are enough to forget where the trace began.
 _TRACED_PERIODS = 12
 _FIRST_ANCHOR = MIN_BARS - 1
+# Bars kept before those that choose a window. After `retract`, the window reaches back into them.
+KEPT_MARGIN = 128
+# A bar this much later than the last has a wrong clock. After it, every true bar would be out of order.
+_LONGEST_SILENCE = 400 * DAY
 
 
 class Geometry(NamedTuple):
@@ -69,6 +74,14 @@ def window_geometry(lookback: int, most_rows: int) -> Geometry:
     stats_rows = min(max(lookback - period, _FIRST_ANCHOR), most_rows - oldest)
     capacity = stats_rows + oldest
     return Geometry(period, stats_rows, capacity, max(capacity, _TRACED_PERIODS * period + _FIRST_ANCHOR))
+
+
+@jitable
+def is_far_ahead(instant: int, last: int, last_step: int) -> bool:
+    """Return whether a bar at `instant` is too long after the `last` one, which came `last_step` after its own."""
+    # Halving first keeps the difference of any two instants within int64.
+    half_gap = instant // 2 - last // 2
+    return half_gap > _LONGEST_SILENCE // 2 and half_gap // 6 > last_step
 
 
 @jitable

@@ -9,7 +9,7 @@ from kronos_rt.data.series import Series
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.prefix_cache import forecast_growing
 from kronos_rt.forecast.inputs import ForecastInput
-from kronos_rt.forecast.sampling import finish_rollout, uniforms_for
+from kronos_rt.forecast.sampling import counting_copies, finish_rollout, uniforms_for
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.stream.state import StreamRules, SymbolState
 
@@ -37,4 +37,5 @@ def replay_paths(
     """Do as `sample_paths` for inputs from `Replay`. Consecutive ones with the same statistics share one prefill."""
     names: list[str | int] = [0 if one.symbol is None else one.symbol for one in inputs]
     windows, uniforms = [one.window() for one in inputs], uniforms_for(inputs, settings, names)
-    return finish_rollout(forecast_growing(engine, windows, uniforms, settings.sampling, progress), inputs, settings)
+    rollout = forecast_growing(engine, windows, uniforms, settings.sampling, counting_copies(progress, settings))
+    return finish_rollout(rollout, inputs, settings)

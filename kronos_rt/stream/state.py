@@ -13,7 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_rt.data.checks import whole_number
-from kronos_rt.data.clock import DAY, bar_size, format_instant
+from kronos_rt.data.clock import format_instant
+from kronos_rt.data.cleaning import first_row_needed
+from kronos_rt.data.filler import is_filler
+from kronos_rt.data.screening import context_bars
 from kronos_rt.data.hashing import series_key
 from kronos_rt.data.scaling import Statistics
 from kronos_rt.data.schedule import Schedule, infer_schedule, recent_timetable, timetable_instants
@@ -25,13 +28,18 @@ from kronos_rt.forecast.inputs import ForecastInput, usable_history
 from kronos_rt.forecast.settings import Settings
 from kronos_rt.forecast.universe import is_long_before
 from kronos_rt.stream.bar import Bar
-from kronos_rt.stream.renewal import Geometry, WindowPlan, compiled_plan_windows, compiled_write_window, window_geometry
+from kronos_rt.stream.renewal import (
+    KEPT_MARGIN,
+    Geometry,
+    WindowPlan,
+    compiled_plan_windows,
+    compiled_write_window,
+    is_far_ahead,
+    window_geometry,
+)
 
-# Bars kept before those that choose a window. The cleaning rules look back on them, and so does `retract`.
-_MARGIN = 128
-# A bar this much later than the last has a wrong clock. After it, every true bar would be out of order.
-_LONGEST_SILENCE = 400 * DAY
 _KEPT_SCHEDULES = 4
+_MOST_FILLER = 512
 _NO_INSTANTS = np.empty(0, np.int64)
 
 
@@ -135,7 +143,8 @@ class SymbolState:
 
     @cached_property
     def _future(self) -> np.ndarray:
-        return self._schedule(self.plan.anchor).after(int(self.series.instants[-1]), self.rules.settings.horizon)
+        last = self.history.next_bar_follows(self.series)
+        return self._schedule(self.plan.anchor).after(last, self.rules.settings.horizon)
 
     @cached_property
     def _stamps(self) -> np.ndarray:
@@ -215,26 +224,28 @@ class SymbolState:
 
     def trimmed(self) -> "SymbolState":
         """Return the state without the bars that no later forecast needs, so that its memory stays flat."""
-        series, needed = self.series, self.rules.geometry.history
-        count = len(series.instants)
-        if count < needed + 2 * _MARGIN:
+        series, count = self.series, len(self.series.instants)
+        # A break may have made the history short, but `retract` or `split` can bring the bars before it back.
+        first_wanted = max(count - self.rules.geometry.history, 0)
+        spare = first_wanted - context_bars(series.instants, first_wanted)
+        if spare < 2 * KEPT_MARGIN:
             return self
-        first_used = int(series.instants.searchsorted(self.history.instants[0]))
-        start = max(min(first_used, count - needed) - _MARGIN, 0)
-        if count - start > 4 * (needed + _MARGIN):  # the filler of a long halt has piled up
-            kept = np.isin(series.instants, self.history.instants)
-            kept[start:first_used] = kept[-_MARGIN:] = True
-        elif start >= _MARGIN:
-            kept = np.arange(count) >= start
-        else:
+        start = max(min(first_row_needed(series, self.history), spare) - KEPT_MARGIN, 0)
+        kept = np.arange(count) >= start
+        # The filler of a long halt would pile up without end. The last rows stay, because they show the bar size.
+        filler = is_filler(series.columns)[:-KEPT_MARGIN]
+        if np.count_nonzero(filler[start:]) > _MOST_FILLER:
+            kept[:-KEPT_MARGIN] &= ~filler
+        elif start < KEPT_MARGIN:
             return self
         earlier = self._timetable(int(series.instants[start - 1])) if start else self.earlier
-        return replace(self, series=_selected(series, kept), earlier=earlier)
+        return replace(self, series=series.take(kept), earlier=earlier)
 
     def detached(self) -> "SymbolState":
-        """Return a trimmed copy that shares no memory with the caller's table."""
+        """Return a trimmed copy that shares no memory with the caller's table, and knows nothing of other symbols."""
         state = self.trimmed()
-        return replace(state, series=_selected(state.series, np.ones(len(state.series.instants), bool)))
+        series = state.series.take(np.arange(len(state.series.instants)))
+        return replace(state, series=series._replace(price_limits=None))
 
     def _with(self, series: Series) -> "SymbolState":
         """Return the state with other past bars, from which the timetables have to be learnt again."""
@@ -248,7 +259,7 @@ class SymbolState:
     def _check_follows(self, before: int, after: int) -> None:
         if after < before:
             problem, remedy = "out of order: it is before", "`amend` inserts a missed bar, and `retract` takes one back"
-        elif after - before > _LONGEST_SILENCE and after - before > 12 * bar_size(self.series.instants):
+        elif is_far_ahead(after, before, int(self.series.instants[-1]) - int(self.series.instants[-2])):
             problem, remedy = "more than a year after", "if that is right, `add` the symbol with its new history"
         else:
             return
@@ -258,12 +269,6 @@ class SymbolState:
 
 def _factor_columns(series: Series) -> tuple[np.ndarray | None, np.ndarray | None]:
     return series.adj_close, series.pre_close
-
-
-def _selected(series: Series, kept: np.ndarray) -> Series:
-    adj_close, pre_close = (None if prices is None else prices[kept] for prices in _factor_columns(series))
-    columns = np.array([column[kept] for column in series.columns])
-    return Series(series.symbol, series.instants[kept], columns, series.zone, adj_close, pre_close)
 
 
 def _spliced(series: Series, start: int, stop: int, bars: Sequence[Bar]) -> Series:

@@ -48,7 +48,7 @@ class Stream:
         self.settings = settings = rules.settings
         self.left_out: list[LeftOut] = []  # of the history that the stream was opened with
         self._engine, self._rules, self._calibration = engine, rules, calibration
-        self._cache = PrefixCache(engine, rules.geometry.capacity, settings.samples, settings.horizon)
+        self._cache = PrefixCache(engine, rules.geometry.capacity, settings.computed_samples, settings.horizon)
         # This is all that a forecast depends on. A change is one assignment, made last. The KV caches compare their
         # rows with each window that they are given, so they can't be out of step with it.
         self._states: States = {}

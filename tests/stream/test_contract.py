@@ -223,12 +223,12 @@ def test_an_adjusted_history_goes_on_without_its_adjustments(rt):
 
 
 def test_a_long_halt_holds_the_window_and_not_the_filler(rt):
-    history, coming = feed(60, 1500)
+    history, coming = feed(60, 2000)
     live, close = rt.stream(history, samples=1, lookback=40), history["close"].iloc[-1]
     before = live.forecast().health["bars"][0]
     for bar in coming:
         forecast = live.update(bar["timestamp"], close, close, close, close, 0, 0)
-    assert forecast.health["bars"][0] == before and len(live._states[None].series.instants) < 900
+    assert forecast.health["bars"][0] == before and len(live._states[None].series.instants) < 1300
     assert forecast.to_frame()["timestamp"][0] > coming[-1]["timestamp"]
     assert "stale" in forecast.notes[0] and not forecast.reliable[0]
 

@@ -14,7 +14,7 @@ from kronos_kernels.cpu.runner import CALL_WORDS, COUNTER_STRIDE, OPCODES, CallL
 from kronos_kernels.cpu.tokens import MoveCall
 from kronos_kernels.scratch import Scratch
 
-_ALIGNMENT = 128  # bytes: a pair of cache lines
+ALIGNMENT = 128  # bytes: a pair of cache lines
 _HUGE_PAGE = 2 << 20
 _SLAB = 32 << 20
 
@@ -26,46 +26,62 @@ def _aligned_zeros(size: int, alignment: int) -> np.ndarray:
     return raw[first : first + size]
 
 
-def _words(fields: tuple[Any, ...]) -> list[int]:
-    """A NamedTuple as the words that `unpack` reads. An array becomes its address, and None a null pointer."""
+def _address(array: np.ndarray) -> int:
+    return array.ctypes.data
+
+
+def _words(fields: tuple[Any, ...], locate: Callable[[np.ndarray], int] = _address) -> list[int]:
+    """A NamedTuple as the words that `unpack` reads. `locate` gives an array's word, and None a null pointer."""
     words = []
     for value in fields:
         if isinstance(value, np.ndarray):
-            words.append(value.ctypes.data)
+            words.append(locate(value))
         elif isinstance(value, tuple):
-            words += _words(value)
+            words += _words(value, locate)
         else:
             words.append(0 if value is None else int(value))
     return words
 
 
-class _CpuRecording:
-    """The calls of one pass. `add` collects them, and `finish` turns them into a job for the pool."""
+class CallRecorder:
+    """Collects the calls of one pass.
 
-    def __init__(self, pool: ThreadPool, scratch: Scratch, workspace: Scratch) -> None:
-        self.scratch = scratch  # lends the results of operations
-        self._workspace = workspace  # lends the pool's counters and each worker's temporary memory
-        self._pool = pool
-        self._calls: list[list[int]] = []
-        self._work_floats = 1
+    Args:
+        scratch: it lends the results of operations.
+        locate: it gives the word that stands for an array in a call.
+
+    Attributes:
+        calls: the words of each call.
+        work_floats: the temporary memory that each worker needs for them.
+    """
+
+    def __init__(self, scratch: Scratch, locate: Callable[[np.ndarray], int] = _address) -> None:
+        self.scratch, self._locate = scratch, locate
+        self.calls: list[list[int]] = []
+        self.work_floats = 1
 
     def add(self, call: tuple[Any, ...], tasks: int, work_floats: int) -> None:
-        words = [OPCODES[type(call)], tasks, *_words(call)]
-        self._calls.append(words + [0] * (CALL_WORDS - len(words)))
-        self._work_floats = max(self._work_floats, round_up(work_floats, _ALIGNMENT // 4))
+        """Add a kernel's `call`, which is cut into `tasks` that each need `work_floats` of temporary memory."""
+        words = [OPCODES[type(call)], tasks, *_words(call, self._locate)]
+        self.calls.append(words + [0] * (CALL_WORDS - len(words)))
+        self.work_floats = max(self.work_floats, round_up(work_floats, ALIGNMENT // 4))
 
-    def finish(self) -> Replay:
-        workers, length = self._pool.workers, len(self._calls)
-        # The job holds only addresses, so this object keeps the table and the job alive.
-        self._table = np.array(self._calls, np.int64)
-        counters = self._workspace.empty((length, workers + 1, COUNTER_STRIDE, 2), np.int32)  # Two make an int64.
-        work = self._workspace.empty((workers, self._work_floats), np.float32)
-        job = CallList(calls=self._table, length=length, counters=counters, work=work, work_floats=self._work_floats)
+
+class _CpuRecording:
+    """The calls of one pass as a job for the pool. `workspace` lends its counters and the workers' memory."""
+
+    def __init__(self, pool: ThreadPool, recorder: CallRecorder, workspace: Scratch) -> None:
+        workers, length, work_floats = pool.workers, len(recorder.calls), recorder.work_floats
+        # The job holds only addresses, so this object keeps the table, the job and their memory alive.
+        self._pool, self._memory = pool, (recorder.scratch, workspace)
+        self._table = np.array(recorder.calls, np.int64)
+        counters = workspace.empty((length, workers + 1, COUNTER_STRIDE, 2), np.int32)  # Two make an int64.
+        work = workspace.empty((workers, work_floats), np.float32)
+        job = CallList(calls=self._table, length=length, counters=counters, work=work, work_floats=work_floats)
         self._job = np.array(_words(job), np.int64)
         self._job_address = self._job.ctypes.data
-        return self._replay
 
-    def _replay(self) -> None:
+    def replay(self) -> None:
         self._pool.run(self._job_address)
 
 
@@ -82,7 +98,7 @@ class CpuMemory:
         """See `Memory.zeros`. The array starts on a cache line."""
         size = np.dtype(dtype).itemsize * math.prod(shape)
         if size < _HUGE_PAGE // 16:
-            block = _aligned_zeros(size, _ALIGNMENT)
+            block = _aligned_zeros(size, ALIGNMENT)
         else:
             # Streaming from small pages is slower, and NumPy asks for huge pages only for large arrays. So arrays of
             # middling size are cut from one large slab.
@@ -90,7 +106,7 @@ class CpuMemory:
             if size > len(slab):
                 slab = _aligned_zeros(max(size, _SLAB), _HUGE_PAGE)
             block = slab[:size]
-            self._local.slab = slab[round_up(size, _ALIGNMENT) :]
+            self._local.slab = slab[round_up(size, ALIGNMENT) :]
         return block.view(dtype).reshape(shape)
 
     def constant(self, values: np.ndarray) -> np.ndarray:
@@ -147,14 +163,19 @@ class CpuMemory:
         scratch, workspace = Scratch(self), Scratch(self)
 
         def record(run: Callable[[], None]) -> Replay:
-            recording = self._local.recording = _CpuRecording(self.pool, scratch, workspace)
-            try:
-                run()
-            finally:
-                del self._local.recording
-            return recording.finish()
+            calls = CallRecorder(scratch)
+            self._collect(calls, run)
+            return _CpuRecording(self.pool, calls, workspace).replay
 
         return record
+
+    def _collect(self, calls: CallRecorder, run: Callable[[], None]) -> None:
+        """Call `run`, and add the calls of its operations to `calls`."""
+        self._local.recording = calls
+        try:
+            run()
+        finally:
+            del self._local.recording
 
     def _empty(self, shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
         return self._local.recording.scratch.empty(shape, dtype)

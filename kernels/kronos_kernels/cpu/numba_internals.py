@@ -38,7 +38,7 @@ check_version("numba", numba.__version__)
 check_version("llvmlite", llvmlite.__version__)
 
 # These come after the check, because in another version they may fail with an error that doesn't name the cause.
-from llvmlite import ir  # noqa: E402
+from llvmlite import binding, ir  # noqa: E402
 from numba import float32, int64, njit, types  # noqa: E402
 from numba.core import cgutils  # noqa: E402
 from numba.core.caching import FunctionCache, IndexDataCacheFile  # noqa: E402
@@ -47,7 +47,7 @@ from numba.core.registry import cpu_target  # noqa: E402
 from numba.extending import intrinsic, models, register_jitable, register_model  # noqa: E402
 
 # What Numba compiles for, in LLVM's words: "x86_64-unknown-linux-gnu" and {"+avx2", "-avx512f", ...}, for example.
-TARGET_TRIPLE, _, _features = cpu_target.target_context.codegen().magic_tuple()
+TARGET_TRIPLE, TARGET_CPU, _features = cpu_target.target_context.codegen().magic_tuple()
 TARGET_FEATURES = frozenset(_features.split(","))
 
 # The decorator of a function that only compiled code calls. It gets no wrapper for Python, which saves compile time,
@@ -56,6 +56,10 @@ jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, 
 
 # The same for a function that Python can still call as it is.
 register_without_runtime = register_jitable(error_model="numpy", _nrt=False)
+# Numba lets a function make or return a view only if it counts references. Views of raw memory have no owner to count.
+register_with_views = register_jitable(error_model="numpy", _nrt=True)
+# What counting references needs of Numba's runtime. It frees an array's memory, so with only views it is never called.
+_NO_DESTRUCTOR = "define void @NRT_MemInfo_call_dtor(ptr %owner) { ret void }"
 
 
 class _CompileNotice(Listener):
@@ -147,6 +151,30 @@ def compile_entry_point(function: Callable[..., Any], signature: Any) -> Any:
     return compiled
 
 
+def emit_object(function: Callable[..., Any], signature: Any, symbol: str) -> bytes:
+    """Compile `function` and all that it calls into a position-independent object file that exports only `symbol`.
+
+    The symbol has Numba's calling convention: a pointer for the result, a pointer for an exception, and the arguments.
+    Code that allocates an array leaves a symbol of Numba's runtime undefined, so it fails to link.
+    """
+    compiled = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    compiled.compile(signature)  # Code from the disk cache would have no IR.
+    (result,) = compiled.overloads.values()
+    module = binding.parse_assembly(result.library.get_llvm_str())
+    module.link_in(binding.parse_assembly(_NO_DESTRUCTOR))
+    module.get_function(result.fndesc.llvm_func_name).name = symbol
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != symbol:
+            value.linkage = "internal"
+    machine = binding.Target.from_triple(TARGET_TRIPLE).create_target_machine(
+        cpu=TARGET_CPU, features=_features, opt=3, reloc="pic", codemodel="small"
+    )
+    passes = binding.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return machine.emit_object(module)
+
+
 class Pointer(types.CPointer):
     """Numba's type of a raw pointer. It is a class of our own, so that overloading `+` affects nobody else's code."""
 
@@ -210,6 +238,10 @@ def pointer_to(typing_context: Any, address: Any, dtype: Any) -> Any:
         return cast(args[0], context.get_value_type(result))
 
     return result(address, dtype), generate
+
+
+# address_of(pointer) returns the address as an integer.
+address_of = define_intrinsic(int64, lambda builder, pointer: builder.ptrtoint(pointer, ir.IntType(64)))
 
 
 def _numba_type(hint: Any) -> Any:

@@ -137,8 +137,31 @@ def _join_next_job(control: Words, last_epoch: int) -> int:
     return 0
 
 
-def _source_hash() -> int:
-    """A hash of every file that the compiled code depends on, small enough for an int64."""
+@jit
+def take_part(control: Words, worker: int, workers: int, job_address: int) -> None:
+    """Do one thread's part in a pool of `workers`, whose threads share the words of `control`.
+
+    Worker 0 starts the CallList at `job_address`, and returns when it is done. Any other worker helps with jobs until
+    they stop coming.
+    """
+    if worker == 0:
+        job = unpack(pointer_to(job_address, int64), CallList)
+        for counter in range(job.length * (workers + 1)):
+            job.counters[counter * COUNTER_STRIDE] = 0
+        control[_JOB] = job_address
+        atomic_add(control + _EPOCH, 1)
+    epoch = _join_next_job(control, 0)
+    while epoch:
+        _run_job(unpack(pointer_to(control[_JOB], int64), CallList), worker, workers)
+        atomic_add(control + _INSIDE, -1)
+        epoch = 0 if worker == 0 else _join_next_job(control, epoch)
+    if worker == 0:
+        atomic_add(control + _EPOCH, 1)
+        _wait_for(control + _INSIDE, 0)
+
+
+def source_hash() -> int:
+    """Return a hash of every file that the compiled code depends on, small enough for an int64."""
     folder = Path(__file__).parent
     files = [folder.parent / "api.py", *sorted(folder.glob("*.py"))]
     sources = b"".join(file.read_bytes() for file in files)
@@ -150,29 +173,14 @@ def entry_point() -> Callable[[int, int, int, int], int]:
     """Compile all the kernels, or load them from Numba's disk cache.
 
     Returns:
-        enter(control_address, worker, workers, job_address), which releases the GIL. Worker 0 starts the CallList at
-        `job_address`, and returns when it is done. Any other worker helps with jobs until they stop coming.
+        enter(control_address, worker, workers, job_address), which does `take_part` and releases the GIL.
     """
     # Numba's disk cache notices changes in this file alone. But its key includes the variables of a closure, so `enter`
     # returns this hash, only to have it in its closure.
-    source_hash = _source_hash()
+    sources = source_hash()
 
     def enter(control_address: int, worker: int, workers: int, job_address: int) -> int:
-        control = pointer_to(control_address, int64)
-        if worker == 0:
-            job = unpack(pointer_to(job_address, int64), CallList)
-            for counter in range(job.length * (workers + 1)):
-                job.counters[counter * COUNTER_STRIDE] = 0
-            control[_JOB] = job_address
-            atomic_add(control + _EPOCH, 1)
-        epoch = _join_next_job(control, 0)
-        while epoch:
-            _run_job(unpack(pointer_to(control[_JOB], int64), CallList), worker, workers)
-            atomic_add(control + _INSIDE, -1)
-            epoch = 0 if worker == 0 else _join_next_job(control, epoch)
-        if worker == 0:
-            atomic_add(control + _EPOCH, 1)
-            _wait_for(control + _INSIDE, 0)
-        return source_hash
+        take_part(pointer_to(control_address, int64), worker, workers, job_address)
+        return sources
 
     return compile_entry_point(enter, int64(int64, int64, int64, int64))

@@ -30,7 +30,7 @@ from kronos_rt.model.storage import write_json
 KIND = "kronos-rt bundle"
 FORMAT = StoredFormat(version=2, error=ModelError)
 FILES = (WEIGHTS, *GRAPH_FILES.values())
-_REPLACE = "Copy the bundle again, or export it again."
+_REPLACE = "Copy the folder again, or export it again."
 
 
 class Limits(NamedTuple):
@@ -131,20 +131,29 @@ def read_manifest(folder: Path) -> Manifest:
     if stored_checksum != checksum(content):
         raise ModelError(f"{file} was edited or damaged: its checksum does not match. {_REPLACE}")
     for name in FILES:
-        _check_file(folder / name, content["files"][name])
-    model = content["model"]
-    model |= {"predictor": PredictorConfig(**model["predictor"]), "tokenizer": TokenizerConfig(**model["tokenizer"])}
-    if model.get("training_dates"):
-        model["training_dates"] = TrainingDates(**model["training_dates"])
+        check_file(folder / name, content["files"][name])
+    model = model_from_json(content["model"])
     if version == 1:
-        order = TokenOrder.identity(model["predictor"])
+        order = TokenOrder.identity(model.predictor)
     else:
         order = TokenOrder(**{subtoken: np.array(ids, np.int32) for subtoken, ids in content["token_order"].items()})
     unchanged = {key: content[key] for key in ("format", "precision", "source", "built_with", "files")}
-    return Manifest(model=Model(**model), limits=Limits(**content["limits"]), token_order=order, **unchanged)
+    return Manifest(model=model, limits=Limits(**content["limits"]), token_order=order, **unchanged)
 
 
-def _check_file(file: Path, expected: Mapping[str, Any]) -> None:
+def model_from_json(stored: Mapping[str, Any]) -> Model:
+    """Return the Model whose fields a manifest has `stored`."""
+    dates = stored.get("training_dates")
+    parsed = {
+        "predictor": PredictorConfig(**stored["predictor"]),
+        "tokenizer": TokenizerConfig(**stored["tokenizer"]),
+        "training_dates": TrainingDates(**dates) if dates else None,
+    }
+    return Model(**{**stored, **parsed})
+
+
+def check_file(file: Path, expected: Mapping[str, Any]) -> None:
+    """Raise ModelError unless `file` has the size and the checksum that `describe` gave as `expected`."""
     try:
         found = describe(file)
     except OSError as error:

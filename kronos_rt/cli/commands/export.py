@@ -1,8 +1,10 @@
-"""Write an ONNX bundle or TensorRT engines for a host to embed.
+"""Write a C library, an ONNX bundle or TensorRT engines for a host to embed.
 
-The bundle is checked against the PyTorch modules, and appears only if it passes. Any command takes it as --model.
+The export is checked, and appears only if it passes. Any command takes a bundle as --model, and `verify` and `bench`
+take a library.
 
 examples:
+  kronos-rt export --model kronos-small --format native --output small-native
   kronos-rt export --model kronos-small --output small-onnx
   kronos-rt export --model runs/btc --format tensorrt --precision float16 --max-horizon 24 --output btc-trt
 """
@@ -15,8 +17,8 @@ from kronos_rt.errors import needs_extra
 
 _LIMITS = {
     "max_batch": "series in one call of a graph; more take several calls (default: 256; tensorrt: 8)",
-    "max_paths": "samples for each series (default: 100000; tensorrt: 64)",
-    "max_horizon": "bars ahead (default: the context; tensorrt: 96)",
+    "max_paths": "samples for each series (default: 100000; native and tensorrt: 64)",
+    "max_horizon": "bars ahead (default: the context; native: 32; tensorrt: 96)",
     "max_lookback": "bars of history, at least the context (default: 4096; tensorrt: 1024)",
     "max_context": "the model's window (default: its own)",
 }
@@ -30,11 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--tokenizer", help="a hub id or a folder (default: the model's own)")
     group.add_argument("--revision", help="of a model on the hub")
-    group = parser.add_argument_group("bundle")
+    group = parser.add_argument_group("export")
     group.add_argument("-o", "--output", required=True, metavar="FOLDER", help="where to write it")
-    group.add_argument("--format", choices=("onnx", "tensorrt"), help="tensorrt adds engines (default: onnx)")
-    group.add_argument("--precision", choices=("float32", "float16"), help="float16 is for GPUs (default: float32)")
-    group.add_argument("--overwrite", action="store_true", help="replace a bundle that is there")
+    group.add_argument(
+        "--format", choices=("native", "onnx", "tensorrt"), help="tensorrt adds engines to onnx (default: onnx)"
+    )
+    group.add_argument("--cpu", metavar="NAME", help="of a native export, such as x86-64-v3 (default: this machine's)")
+    group.add_argument(
+        "--precision",
+        choices=("float32", "float16", "int16", "int8"),
+        help="float16 is for GPUs, and int16 and int8 are for native (default: float32)",
+    )
+    group.add_argument("--overwrite", action="store_true", help="replace an export that is there")
     group = parser.add_argument_group("limits")
     for name, meaning in _LIMITS.items():
         group.add_argument(flag(name), type=int, metavar="N", help=meaning)
@@ -42,12 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Export the model that `args` name, and print the report of the bundle's check."""
-    # We ask for onnx first, because its extra also brings torch, so one install command is enough.
-    with needs_extra("tensorrt" if args.format == "tensorrt" else "onnx", "exporting"):
-        import onnx  # noqa: F401
+    from kronos_export import export
 
-        from kronos_export import export
+    if args.format != "native":
+        # We ask for onnx first, because its extra also brings torch, so one install command is enough.
+        with needs_extra("tensorrt" if args.format == "tensorrt" else "onnx", "exporting"):
+            import onnx  # noqa: F401
 
-    options = given(args, "tokenizer", "revision", "format", "precision", "overwrite", *_LIMITS)
+    options = given(args, "tokenizer", "revision", "format", "precision", "cpu", "overwrite", *_LIMITS)
     print(export(args.model, args.output, **options), flush=True)
     say_written(args.output)

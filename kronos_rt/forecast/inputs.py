@@ -6,7 +6,6 @@ import numpy as np
 
 from kronos_rt.data.cleaning import recent_history, why_too_short
 from kronos_rt.data.clock import bar_size, format_instant
-from kronos_rt.data.messages import plural
 from kronos_rt.data.scaling import Statistics, normalise, statistics
 from kronos_rt.data.schedule import Schedule
 from kronos_rt.data.series import CLOSE, LARGEST, MIN_BARS, History, Series

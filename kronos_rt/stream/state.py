@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kronos_rt.data.checks import whole_number
-from kronos_rt.data.clock import format_instant
 from kronos_rt.data.cleaning import first_row_needed
+from kronos_rt.data.clock import format_instant
 from kronos_rt.data.filler import is_filler
-from kronos_rt.data.screening import context_bars
 from kronos_rt.data.hashing import series_key
 from kronos_rt.data.scaling import Statistics
 from kronos_rt.data.schedule import Schedule, infer_schedule, recent_timetable, timetable_instants
+from kronos_rt.data.screening import context_bars
 from kronos_rt.data.series import CLOSE, COLUMNS, PRICES, VOLUME, History, Series
 from kronos_rt.data.stamps import calendar_fields
 from kronos_rt.engine.job import Window

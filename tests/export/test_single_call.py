@@ -20,7 +20,7 @@ from kronos_rt.runtime import Runtime
 from tests.export.equality import ForecastJob, assert_same_paths
 from tests.oracle import COLUMNS, synthetic_bars
 
-EXAMPLES = Path(__file__).parents[2] / "export" / "examples"
+EXAMPLES = Path(__file__).parents[2] / "export" / "examples" / "onnx"
 
 
 @pytest.fixture(scope="module")

@@ -1,18 +1,20 @@
 """A loaded model, and what it can be asked."""
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Never, Unpack
 
 import numpy as np
 
 from kronos_rt.backends.opening import open_engine
 from kronos_rt.data.checks import reject_unknown, whole_number
-from kronos_rt.data.clock import bar_size
+from kronos_rt.data.clock import DAY, bar_size
+from kronos_rt.data.series import COLUMNS, MIN_BARS, Series
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.job import Sampling
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import checked_correction, open_calibration
-from kronos_rt.forecast.inputs import make_input
+from kronos_rt.forecast.inputs import forecast_history, make_input
 from kronos_rt.forecast.result import Forecast
 from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import (
@@ -33,7 +35,7 @@ from kronos_rt.stream.stream import Stream
 if TYPE_CHECKING:
     import pandas as pd
 
-    from kronos_rt.research.options import WalkForwardOptions
+    from kronos_rt.research.walk import WalkForwardOptions
 
 log = logging.getLogger("kronos_rt")
 
@@ -169,6 +171,7 @@ class Runtime:
                 adjusted: the prices have no splits, so every gap in the actual bars is the market's.
                 price_limit: the market's daily limit, a fall past which is a split; inferred, and 0 for none.
                 scheduler: a Dask scheduler's address, or a `distributed.Client`, to run on.
+                live: give the forecasts that a stream with these options would have given.
                 resume: a folder that keeps finished shards, so that a run that was killed goes on from them.
 
         Returns:
@@ -258,3 +261,8 @@ class Runtime:
         series = whole_number("series", series, 1)
         settings.check_size(series)
         self.engine.warmup(series=series, lookback=settings.lookback, horizon=settings.horizon, paths=settings.samples)
+        # The arithmetic around the model is compiled at its first use, so a few made-up bars are taken through it.
+        made_up = Series("", DAY * np.arange(MIN_BARS), np.ones((len(COLUMNS), MIN_BARS)))
+        history = forecast_history(made_up, replace(settings, auto_lookback=True))
+        inputs = [make_input(made_up, history, DAY * (MIN_BARS + np.arange(settings.horizon)))]
+        Forecast(sample_paths(self.engine, inputs, settings), inputs, self.label, settings).notes  # noqa: B018

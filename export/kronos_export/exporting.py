@@ -16,6 +16,7 @@ from kronos_rt.backends.bundle.layout import PRECISIONS
 from kronos_rt.backends.bundle.manifest import FILES, Limits, Manifest, describe, write_manifest
 from kronos_rt.backends.bundle.opening import open_bundle
 from kronos_rt.backends.bundle.ort import import_onnxruntime
+from kronos_rt.backends.bundle.trt_builder import require_buildable
 from kronos_rt.backends.native.folder import native_folder
 from kronos_rt.backends.opening import PRECISIONS as BACKEND_PRECISIONS
 from kronos_rt.backends.opening import default_threads
@@ -30,13 +31,12 @@ from kronos_rt.model.sources import Source
 
 # TensorRT fixes its caches' lengths and plans its memory by these. On ONNX Runtime a limit costs nothing.
 DEFAULT_LIMITS = {
-    "onnx": Limits(batch=256, paths=MAX_SAMPLES, horizon=MAX_CONTEXT, lookback=4096),
-    "tensorrt": Limits(batch=8, paths=64, horizon=96, lookback=1024),
-    "native": Limits(batch=1, paths=64, horizon=32, lookback=0),
+    "onnx": Limits(batch=256, paths=MAX_SAMPLES, horizon=MAX_CONTEXT, lookback=MAX_CONTEXT),
+    "tensorrt": Limits(batch=8, paths=64, horizon=96, lookback=MAX_CONTEXT),
+    "native": Limits(batch=1, paths=64, horizon=32, lookback=MAX_CONTEXT),
 }
 _MAX_NATIVE_PATHS = 4096
 _MAX_BATCH = 65_536
-_MAX_LOOKBACK = 8192  # At this length, the encoder's attention scores take 1 GB.
 
 
 def export(
@@ -70,7 +70,7 @@ def export(
         max_batch: series in one call of a stage graph. More take several calls.
         max_paths: the most samples that a forecast may ask for.
         max_horizon: the longest horizon that it may ask for.
-        max_lookback: the longest lookback that it may ask for.
+        max_lookback: the longest lookback that it may ask for, up to the context.
         max_context: the context length, if it is not the model's own.
         revision: the revision of a model on the hub.
         cpu: the CPU that a library is for, such as "x86-64-v3". By default it is this machine's.
@@ -112,6 +112,8 @@ def export(
         built_with["tensorrt"] = tensorrt.library.name
 
     checkpoint = read_checkpoint()
+    if tensorrt:
+        require_buildable(checkpoint.predictor_config)
     limits = _limits(DEFAULT_LIMITS[format], checkpoint.context, max_batch, max_paths, max_horizon, max_lookback)
 
     from kronos_export.onnx.bundle import symbolic_forward, write_graphs  # This imports onnx.
@@ -205,7 +207,7 @@ def _limits(
         batch=_limit("max_batch", batch, defaults.batch, 1, _MAX_BATCH),
         paths=_limit("max_paths", paths, defaults.paths, 1, MAX_SAMPLES),
         horizon=_limit("max_horizon", horizon, defaults.horizon, 1, context, " (the model's context)"),
-        lookback=_limit("max_lookback", lookback, defaults.lookback, context, max(context, _MAX_LOOKBACK)),
+        lookback=min(_limit("max_lookback", lookback, defaults.lookback, MIN_BARS, MAX_CONTEXT), context),
     )
 
 

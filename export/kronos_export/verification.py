@@ -134,9 +134,10 @@ def _windows(engine: Engine, horizon: int, bars: Any) -> Iterator[Window]:
         return
     from kronos_rt.forecast.settings import Settings
     from kronos_rt.forecast.universe import plan, require_some, select
-    from kronos_rt.io.readers.reading import read_table
+    from kronos_rt.io.readers.reading import log_notes, read_table
 
     table = read_table(bars)
+    log_notes(table, bars)
     for lookback in _lookbacks(engine, horizon):
         inputs, left_out = plan(
             select(table, Settings(horizon, 1, max(lookback, MIN_BARS), Sampling())), horizon, None, None

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from kronos_rt.cli.output import say
 from kronos_rt.data.clock import format_instant
 from kronos_rt.data.series import COLUMNS
@@ -146,7 +148,8 @@ def _left_out(symbols: Sequence[LeftOut]) -> dict[str, Any]:
 def _forecasts(forecast: Forecast, args: argparse.Namespace) -> list[dict[str, Any]]:
     columns = dict(zip(COLUMNS, forecast.mean.transpose(2, 0, 1), strict=True))
     columns |= forecast.close_quantiles(args.quantiles)
-    columns |= {"prob_up": forecast.prob_up, "stats_age": forecast.stats_age}
+    columns |= {"prob_up": forecast.prob_up, "expected_return": forecast.expected_return}
+    columns |= {"standard_error": forecast.standard_error, "stats_age": forecast.stats_age}
     columns |= {"clipped": forecast.clipped, "reliable": forecast.reliable, "missing_bars": forecast.missing_bars}
     if args.paths:
         columns["paths"] = forecast.paths
@@ -155,7 +158,14 @@ def _forecasts(forecast: Forecast, args: argparse.Namespace) -> list[dict[str, A
             "symbol": series.symbol,
             "last": format_instant(series.history.instants[-1], series.zone),
             "timestamp": [format_instant(instant, series.zone) for instant in series.future],
-            **{name: values[i].tolist() for name, values in columns.items()},
+            **{name: _json_ready(values[i]) for name, values in columns.items()},
         }
         for i, series in enumerate(forecast.inputs)
     ]
+
+
+def _json_ready(values: np.ndarray) -> Any:
+    """Return numbers as lists, with null for NaN, which JSON lacks."""
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        return np.where(np.isnan(values), None, values).tolist()  # type: ignore[call-overload]
+    return values.tolist()

@@ -155,7 +155,7 @@ def resolve_settings(engine: Engine, horizon: int | None = None, **options: Unpa
 
     horizon = DEFAULT_HORIZON if horizon is None else horizon
     horizon = whole_number("horizon", horizon, 1, engine.context, " (the model's context)")
-    lookback = given.get("lookback", engine.context - horizon)
+    lookback = given.get("lookback", min(engine.context - horizon, engine.max_lookback))
     if "lookback" not in given and lookback < MIN_BARS:
         raise OptionError(
             f"horizon {horizon} leaves {lookback} bars of the model's context of {engine.context} for history, and "

@@ -29,7 +29,7 @@ def progress_bar(total: int, label: str, show: bool = True) -> Iterator[Callable
 
     def advance(count: int) -> None:
         nonlocal done, bar
-        if bar is None and time.monotonic() - started > _PATIENCE:
+        if bar is None and time.monotonic() - started >= _PATIENCE:
             from tqdm import tqdm
 
             layout = "{desc} {percentage:3.0f}%|{bar}| {remaining} left"

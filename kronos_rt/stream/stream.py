@@ -20,7 +20,7 @@ from kronos_rt.forecast.inputs import ForecastInput, LeftOut
 from kronos_rt.forecast.result import Forecast
 from kronos_rt.forecast.sampling import finish_rollout, uniforms_for
 from kronos_rt.forecast.universe import is_long_before, require_some, select
-from kronos_rt.io.readers.reading import read_table
+from kronos_rt.io.readers.reading import log_notes, read_table
 from kronos_rt.stream import snapshot
 from kronos_rt.stream.bar import Bar, check_bar, fields_of
 from kronos_rt.stream.clocks import locate
@@ -263,7 +263,9 @@ class Stream:
             DataError: if none can, or they don't fit the stream's other symbols.
             OptionError: if the stream would be too large, or its calibration is for another bar size.
         """
-        usable, left_out = select(read_table(bars), self.settings, None, self._rules.clean)
+        table = read_table(bars)
+        log_notes(table, bars)
+        usable, left_out = select(table, self.settings, None, self._rules.clean)
         require_some(len(usable), left_out)
         with self._lock:
             self._join({series.symbol: SymbolState(self._rules, series).detached() for series, _ in usable})
@@ -317,7 +319,7 @@ class Stream:
             self._cache.read(
                 {symbol: _first_rows(state.window, len(state.window.bars) - 1) for symbol, state in joining.items()}, {}
             )
-            self._advance(joining)
+            self._advance(joining).notes  # noqa: B018 (it compiles the checks that a host's first look would wait for)
 
     def _advance(self, changed: States, left_out: Sequence[LeftOut] = ()) -> Forecast:
         """Forecast from the `changed` states, and then make them the stream's."""

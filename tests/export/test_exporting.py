@@ -39,12 +39,13 @@ def test_graphs_are_standard_and_share_one_copy_of_the_weights(bundle):
             if external := {entry.key: entry.value for entry in tensor.external_data}:
                 offset, length = int(external["offset"]), int(external["length"])
                 stored[offset] = weights[offset : offset + length]
-    assert len(set(stored.values())) == len(stored) and sum(map(len, stored.values())) > 0.99 * len(weights)
+    # Only the rotary tables of the encoder and the decoder, which have the same shape, may be stored twice.
+    assert len(stored) - len(set(stored.values())) <= 1 and sum(map(len, stored.values())) > 0.99 * len(weights)
 
 
 def test_the_manifest(bundle, tiny_folder):
     manifest = json.loads((bundle / "bundle.json").read_text())
-    assert manifest["limits"] == {"batch": 3, "paths": 40, "horizon": 32, "lookback": 100}
+    assert manifest["limits"] == {"batch": 3, "paths": 40, "horizon": 32, "lookback": 32}
     assert (bundle / manifest["source"]["model"]).resolve() == tiny_folder.resolve()
     assert manifest["built_with"]["kronos-rt"] == kronos_rt.__version__
     assert manifest["graphs"]["step.onnx"]["inputs"]["own_keys_0"] == "float32[series, 6*paths, capacity, 12]"
@@ -171,7 +172,7 @@ def test_what_is_no_bundle_is_not_replaced(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     "option",
-    [{"format": "tflite"}, {"precision": "int8"}, {"max_batch": 0}, {"max_horizon": 33}, {"max_lookback": 31}],
+    [{"format": "tflite"}, {"precision": "int8"}, {"max_batch": 0}, {"max_horizon": 33}, {"max_lookback": 15}],
     ids=str,
 )
 def test_a_bad_option_is_named(tiny, tmp_path, option):

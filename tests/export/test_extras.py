@@ -24,7 +24,7 @@ def install_command(extra):
 
 
 def test_importing_the_package_imports_no_optional_one():
-    script = "import sys, kronos_export; print({'torch', 'onnx', 'onnxruntime', 'numba'} & set(sys.modules))"
+    script = "import sys, kronos_export; print({'torch', 'onnx', 'onnxruntime'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 

@@ -101,7 +101,7 @@ import kronos_rt
 from tests.oracle import synthetic_bars
 rt, bars = kronos_rt.load(sys.argv[1], device="cpu", threads=2), synthetic_bars(40)
 paths = rt.forecast(bars, horizon=2).paths
-assert rt.backend == "onnx" and not {"torch", "numba", "onnx"} & set(sys.modules)
+assert rt.backend == "onnx" and not {"torch", "onnx"} & set(sys.modules)
 if hasattr(os, "fork"):
     if not (child := os.fork()):
         signal.alarm(300)

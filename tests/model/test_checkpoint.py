@@ -166,7 +166,7 @@ def test_a_tokenizer_of_another_kind_is_refused(change, cause):
 def test_missing_and_truncated_files_are_named(folder, part, name):
     file = folder / part / name
     named = re.escape(str(file))
-    for length in (len(file.read_bytes()) - 2, 50, 0):
+    for length in (len(file.read_bytes()) - 3, 50, 0):  # JSON ends with a line break of up to two bytes.
         file.write_bytes(file.read_bytes()[:length])
         with pytest.raises(ModelError, match=f"{named} .*again"):
             load_checkpoint(folder)

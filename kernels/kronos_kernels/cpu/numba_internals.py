@@ -152,7 +152,7 @@ def compile_entry_point(function: Callable[..., Any], signature: Any) -> Any:
 
 
 def emit_object(function: Callable[..., Any], signature: Any, symbol: str) -> bytes:
-    """Compile `function` and all that it calls into a position-independent object file that exports only `symbol`.
+    """Compile `function` and all that it calls into a position-independent object file that defines only `symbol`.
 
     The symbol has Numba's calling convention: a pointer for the result, a pointer for an exception, and the arguments.
     Code that allocates an array leaves a symbol of Numba's runtime undefined, so it fails to link.
@@ -162,7 +162,8 @@ def emit_object(function: Callable[..., Any], signature: Any, symbol: str) -> by
     (result,) = compiled.overloads.values()
     module = binding.parse_assembly(result.library.get_llvm_str())
     module.link_in(binding.parse_assembly(_NO_DESTRUCTOR))
-    module.get_function(result.fndesc.llvm_func_name).name = symbol
+    entry = module.get_function(result.fndesc.llvm_func_name)
+    entry.name, entry.visibility = symbol, "hidden"
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != symbol:
             value.linkage = "internal"

@@ -32,6 +32,7 @@ class BundleEngine(Engine):
             policy = PoolPolicy(min_history=stages.manifest.model.context, min_horizon=limits.horizon)
         super().__init__(stages, backend, policy)
         self.manifest = stages.manifest
+        self.max_lookback = min(self.max_lookback, limits.lookback)
 
     def forecast(
         self, windows: Sequence[Window], uniforms: np.ndarray, sampling: Sampling, progress: Progress | None = None

@@ -19,7 +19,7 @@ _LIMITS = {
     "max_batch": "series in one call of a graph; more take several calls (default: 256; tensorrt: 8)",
     "max_paths": "samples for each series (default: 100000; native and tensorrt: 64)",
     "max_horizon": "bars ahead (default: the context; native: 32; tensorrt: 96)",
-    "max_lookback": "bars of history, at least the context (default: 4096; tensorrt: 1024)",
+    "max_lookback": "bars of history, up to the context (default: the context)",
     "max_context": "the model's window (default: its own)",
 }
 

@@ -70,6 +70,8 @@ def _open(source: Any, encoding: str) -> _Content:
     """Return the content of a path or an open file, as it is stored."""
     if isinstance(source, str | os.PathLike):
         path = user_path(source)
+        if path.is_dir():  # Windows would only say "Permission denied".
+            raise DataError("it is a directory, not a file")
         if path.is_file():
             return _Content(lambda: pa.OSFile(str(path)), Path(path.name.lower()), expansion_limit(path.stat().st_size))
         name, data = path.name, path.read_bytes()  # A pipe can be read only once.

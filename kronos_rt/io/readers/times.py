@@ -69,7 +69,9 @@ class TimeReader(NamedTuple):
             column = column.cast(pa.timestamp("ms"))
         if pa.types.is_timestamp(column.type):
             ticks = to_numpy(column.cast(pa.int64()))
-            return Times(self._to_nanoseconds(ticks, _UNITS[column.type.unit]), column.type.tz)
+            # On Windows, pyarrow names a dateutil zone by the whole path of its file.
+            zone = column.type.tz and column.type.tz.replace("\\", "/").rpartition("zoneinfo/")[2]
+            return Times(self._to_nanoseconds(ticks, _UNITS[column.type.unit]), zone)
         if is_text(column):
             return self._from_text(column)
         if holds_numbers(column):

@@ -19,14 +19,15 @@
 static atomic_long allocations;
 
 #ifdef COUNT_ALLOCATIONS
+#define COUNTED allocations++;
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);
 void *__libc_memalign(size_t, size_t);
-void *malloc(size_t size) { return allocations++, __libc_malloc(size); }
-void *calloc(size_t count, size_t size) { return allocations++, __libc_calloc(count, size); }
-void *realloc(void *old, size_t size) { return allocations++, __libc_realloc(old, size); }
-void *aligned_alloc(size_t alignment, size_t size) { return allocations++, __libc_memalign(alignment, size); }
+void *malloc(size_t size) { COUNTED return __libc_malloc(size); }
+void *calloc(size_t count, size_t size) { COUNTED return __libc_calloc(count, size); }
+void *realloc(void *old, size_t size) { COUNTED return __libc_realloc(old, size); }
+void *aligned_alloc(size_t alignment, size_t size) { COUNTED return __libc_memalign(alignment, size); }
 void *mmap(void *at, size_t size, int protection, int flags, int file, off_t offset) {
-    return allocations++, (void *)syscall(SYS_mmap, at, size, protection, flags, file, offset);
+    COUNTED return (void *)syscall(SYS_mmap, at, size, protection, flags, file, offset);
 }
 #endif
 

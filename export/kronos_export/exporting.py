@@ -18,8 +18,7 @@ from kronos_rt.backends.bundle.opening import open_bundle
 from kronos_rt.backends.bundle.ort import import_onnxruntime
 from kronos_rt.backends.bundle.trt_builder import require_buildable
 from kronos_rt.backends.native.folder import native_folder
-from kronos_rt.backends.opening import PRECISIONS as BACKEND_PRECISIONS
-from kronos_rt.backends.opening import default_threads
+from kronos_rt.backends.opening import CPU_PRECISIONS, default_threads
 from kronos_rt.data.checks import whole_number
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.errors import BackendError, ModelError, OptionError, needs_extra
@@ -84,7 +83,7 @@ def export(
         ModelError: if the model can't be read, or is a bundle already.
         BackendError: if a library is missing, an engine can't be built, or the check fails.
     """
-    precisions = BACKEND_PRECISIONS["cpu"] if format == "native" else PRECISIONS
+    precisions = CPU_PRECISIONS if format == "native" else PRECISIONS
     for name, value, choices in (("format", format, tuple(DEFAULT_LIMITS)), ("precision", precision, precisions)):
         if value not in choices:
             raise OptionError(f"{name} must be {' or '.join(choices)}, not {value!r}")

@@ -1,4 +1,4 @@
-"""The arrays that the library's compiled code works in. They follow the recorded passes' memory in the sparse region."""
+"""The arrays that the library's compiled code works in. They lie at the end of the sparse region."""
 
 from typing import Any, NamedTuple
 

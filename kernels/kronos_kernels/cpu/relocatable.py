@@ -53,7 +53,7 @@ class RelocatableKernels(CpuKernels):
 
     def zeros(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
         """See `Memory.zeros`."""
-        array = np.zeros(max(math.prod(shape), 1), dtype)
+        array: np.ndarray = np.zeros(max(math.prod(shape), 1), dtype)
         offset = self.sizes[self._region]
         self.sizes[self._region] += round_up(array.nbytes, ALIGNMENT)
         bisect.insort(self._allocations, (array.ctypes.data, self._region << REGION_SHIFT | offset))

@@ -75,7 +75,8 @@ def read_manifest(folder: Path) -> NativeManifest:
         for name in FILES:
             check_file(folder / name, content["files"][name])
         stored = {field.name: content[field.name] for field in fields(NativeManifest)}
-        return NativeManifest(**stored | {"model": model_from_json(content["model"])})
+        stored["model"] = model_from_json(stored["model"])
+        return NativeManifest(**stored)
     except ModelError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:

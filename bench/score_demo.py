@@ -14,7 +14,7 @@ import pandas as pd
 
 import kronos_rt
 from kronos_rt.data.series import CLOSE
-from kronos_rt.research.metrics import covered, crps, random_walk
+from kronos_rt.research.metrics import crps, random_walk
 
 HORIZON = 12
 WALKS = 1000
@@ -38,11 +38,11 @@ def score_file(runtime, file, since, windows, lookback, rng):
             continue
         actual = rows["close"].to_numpy()[start : start + HORIZON]
         history = forecast.inputs[0].history.values[:, CLOSE]
-        paths = forecast.paths[0, :, :, CLOSE].T
         typical_move = np.diff(history).std()
-        model_crps = crps(paths, actual) / typical_move
+        model_crps = forecast.crps(actual[None])[0] / typical_move
         walk_crps = crps(random_walk(history, HORIZON, WALKS, rng), actual) / typical_move
-        inside = covered(paths, actual)
+        low, high = forecast.quantiles([0.1, 0.9])[0].T
+        inside = (low <= actual) & (actual <= high)
         yield {
             "file": Path(file).stem,
             "crps": model_crps.mean(),

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from kronos_export.onnx.forecast import forecast_graph
 from kronos_export.onnx.kernels import OnnxKernels
-from kronos_export.onnx.stages import SymbolicForward, stage_graph
-from kronos_export.onnx.values import placeholder
+from kronos_export.onnx.stages import Rotaries, SymbolicForward, stage_graph
+from kronos_export.onnx.values import Value, placeholder
 from kronos_export.onnx.writer import WeightFile, to_model
 from kronos_rt.backends.bundle.layout import FORECAST, GRAPH_FILES, STAGES, WEIGHTS
 from kronos_rt.backends.bundle.manifest import Manifest
@@ -18,6 +18,17 @@ def symbolic_forward(checkpoint: Checkpoint, precision: str) -> SymbolicForward:
     return Forward(checkpoint, OnnxKernels(precision))
 
 
+def _rotaries(forward: SymbolicForward, manifest: Manifest) -> Rotaries:
+    """Return each stack's rotary table. Equal tables are one value, so that the file of weights holds them once."""
+    rotaries, distinct = {}, dict[tuple[tuple[int, ...], bytes], Value]()
+    for stage in STAGES.values():
+        if not stage.is_suffix:
+            table = forward.rotary(stage.stack, manifest.capacity(stage))
+            array = table.node.attributes["array"]
+            rotaries[stage.stack] = distinct.setdefault((array.shape, array.tobytes()), table)
+    return rotaries
+
+
 def write_graphs(folder: Path, forward: SymbolicForward, manifest: Manifest) -> None:
     """Write every graph of a bundle, and the file of weights that they share.
 
@@ -26,11 +37,7 @@ def write_graphs(folder: Path, forward: SymbolicForward, manifest: Manifest) -> 
         forward: what `symbolic_forward` returned.
         manifest: gives the graphs' signatures and limits.
     """
-    rotaries = {
-        stage.stack: forward.rotary(stage.stack, manifest.capacity(stage))
-        for stage in STAGES.values()
-        if not stage.is_suffix
-    }
+    rotaries = _rotaries(forward, manifest)
     # Each graph carries the limits, so that a host needs no JSON parser.
     metadata = {"context": manifest.model.context}
     metadata |= {f"max_{name}": limit for name, limit in manifest.limits._asdict().items()}

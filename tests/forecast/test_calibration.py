@@ -78,7 +78,7 @@ def test_quantiles_rise_with_their_level_at_any_price(rt, calibration, shift):
         ({"temperature": 0.6}, "`temperature` 1.0, not 0.6"),
         ({"top_p": 0.9}, "`top_p`"),
         ({"top_k": 5}, "`top_k`"),
-        ({"samples": 5}, "`samples` 4, not 5"),
+        ({"samples": 5}, "`samples` 10, not 5"),
         ({"raw": True}, "`raw`"),
         ({"independent": True}, "`independent` False, not True"),
         ({"horizon": 5}, "reaches `horizon` 4"),

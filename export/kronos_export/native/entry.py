@@ -1,4 +1,4 @@
-"""The one function that the library's C shell calls, and its machine code."""
+"""The two functions that the library's C shell calls, and their machine code."""
 
 import hashlib
 from functools import cache
@@ -17,22 +17,20 @@ from kronos_kernels.cpu.numba_internals import TARGET_FEATURES, emit_object, poi
 from kronos_kernels.cpu.runner import source_hash, take_part
 from kronos_rt.data.compiled import jitable_with_views
 
-SYMBOL = "kronos_compiled_request"
+REQUEST_SYMBOL = "kronos_compiled_request"
+KERNELS_SYMBOL = "kronos_compiled_kernels"
 
 
 class MachineCode(NamedTuple):
-    """An object file that defines SYMBOL, and a hash of its source and target. A model file runs on one `build`."""
+    """The object files of the two symbols, and a hash of their source and target. A model file runs on one `build`."""
 
-    object_file: bytes
+    object_files: tuple[bytes, ...]
     build: int
 
 
 @jitable_with_views
 def _perform(request: Request, build: int) -> Problem:
     operation = request.operation
-    if operation == Operation.SERVE:
-        take_part(request.control, request.bar_count, request.workers, 0)
-        return Problem.NONE
     if operation == Operation.CHECKSUM:
         request.reply[0] = checksum(carray(request.model, (request.bar_count,)))
         return Problem.NONE
@@ -56,14 +54,21 @@ def _perform(request: Request, build: int) -> Problem:
     return change_bar(request, space)
 
 
-def _entry(request_address: int, build: int) -> int:
+def _kernels(control: int, worker: int, workers: int, job: int) -> int:
+    take_part(pointer_to(control, int64), worker, workers, job)
+    return 0
+
+
+def _request(request_address: int, build: int) -> int:
     return _perform(unpack(pointer_to(request_address, int64), Request), build).value
 
 
 @cache
 def machine_code() -> MachineCode:
-    """Compile the kernels and all that calls them for this process's CPU target. That takes some 20 seconds."""
+    """Compile the kernels and all that calls them for this process's CPU target. That takes half a minute."""
     digest = hashlib.blake2b(f"{source_hash()} {sorted(TARGET_FEATURES)}".encode(), digest_size=7)
     for file in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(file.read_bytes())
-    return MachineCode(emit_object(_entry, int64(int64, int64), SYMBOL), int.from_bytes(digest.digest()))
+    kernels = emit_object(_kernels, int64(int64, int64, int64, int64), KERNELS_SYMBOL)
+    requests = emit_object(_request, int64(int64, int64), REQUEST_SYMBOL)
+    return MachineCode((kernels, requests), int.from_bytes(digest.digest()))

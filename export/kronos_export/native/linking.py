@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import get_type_hints
 
 from kronos_export.native import targets
-from kronos_export.native.entry import SYMBOL, MachineCode
+from kronos_export.native.entry import KERNELS_SYMBOL, REQUEST_SYMBOL, MachineCode
 from kronos_export.native.model_file import HEADER_BYTES
 from kronos_export.native.requests import MESSAGES, REPLY_WORDS, Bytes, Doubles, Operation, Request
 from kronos_kernels.cpu.primitives import Words
@@ -67,8 +67,9 @@ def _generated_header(build: int, cpu: str, features: Sequence[str]) -> str:
     lines = [f"#define {name} {value}" for name, value in constants.items()]
     fields = [f"{_C_TYPES[hint]}{name};" for name, hint in get_type_hints(Request, include_extras=True).items()]
     lines.append(f"typedef struct {{ {' '.join(fields)} }} request;")
-    # This is Numba's calling convention. The function returns 0 unless it raised an exception.
-    lines.append(f"int32_t {SYMBOL}(int64_t *result, void **exception, int64_t request, int64_t build);")
+    # This is Numba's calling convention. A function returns 0 unless it raised an exception.
+    lines.append(f"int32_t {REQUEST_SYMBOL}(int64_t *result, void **exception, int64_t request, int64_t build);")
+    lines.append(f"int32_t {KERNELS_SYMBOL}(int64_t *result, void **exception, int64_t *, int64_t, int64_t, int64_t);")
     lines.append("static const struct { kronos_status status; const char *format; } PROBLEMS[] = {")
     for problem, (status, message) in MESSAGES.items():
         text = message.replace("{}", '%" PRId64 "')
@@ -89,11 +90,12 @@ def link_library(path: Path, code: MachineCode, cpu: str, features: Sequence[str
         BackendError: if the C compiler is missing or fails.
     """
     with tempfile.TemporaryDirectory() as scratch:
-        compiled = Path(scratch, "compiled.o")
-        compiled.write_bytes(code.object_file)
+        objects = [Path(scratch, f"{number}.o") for number in range(len(code.object_files))]
+        for file, content in zip(objects, code.object_files, strict=True):
+            file.write_bytes(content)
         Path(scratch, "generated.h").write_text(_generated_header(code.build, cpu, features), encoding="ascii")
         options = [*_FLAGS, f"-Wl,-soname,{path.name}", f"-I{scratch}", *shlex.split(os.environ.get("CFLAGS", ""))]
-        command = [*c_compiler(), *options, str(C_SOURCES / "kronos_rt.c"), str(compiled), "-lm", "-o", str(path)]
+        command = [*c_compiler(), *options, str(C_SOURCES / "kronos_rt.c"), *map(str, objects), "-lm", "-o", str(path)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise BackendError(f"the C compiler could not link the library: {' '.join(result.stderr.split())[:2000]}")

@@ -3,21 +3,32 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import carray, float32, int32, int64, types
+from llvmlite import ir
+from numba import carray, float32, int32, types
 from numba.extending import overload_method
 
 from kronos_export.native import model_file
 from kronos_export.native.model_file import ModelHeader, RecordedPass, find_pass, next_piece
 from kronos_export.native.requests import Request
 from kronos_export.native.workspace import Workspace, copy_rows, open_workspace
-from kronos_kernels.cpu.numba_internals import address_of, pointer_to, unpack
+from kronos_kernels.cpu.numba_internals import address_of, define_intrinsic, pointer_to, unpack
 from kronos_kernels.cpu.primitives import Ints
 from kronos_kernels.cpu.relocatable import CONSTANTS, DENSE, REGION_SHIFT, SPARSE
-from kronos_kernels.cpu.runner import CALL_WORDS, take_part
+from kronos_kernels.cpu.runner import CALL_WORDS
 from kronos_rt.data.compiled import jitable_with_views
 from kronos_rt.model.config import BAR_WIDTH
 
 _OFFSET_MASK = (1 << REGION_SHIFT) - 1
+
+
+def _emit_call(builder: ir.IRBuilder, address: ir.Value, *words: ir.Value) -> None:
+    function = ir.FunctionType(ir.VoidType(), [word.type for word in words])
+    builder.call(builder.inttoptr(address, function.as_pointer()), words)
+
+
+# _call(address, *words) calls a C function. The kernels are reached this way, because Numba optimises the whole of a
+# function again in each of its callers, which would take a minute.
+_call = define_intrinsic(types.void, _emit_call)
 
 
 class PassRunner(NamedTuple):
@@ -55,7 +66,7 @@ def _run(request: Request, recorded: RecordedPass) -> None:
     # These are the fields of a CallList.
     space.job[0], space.job[1] = space.calls.ctypes.data, recorded.length
     space.job[2], space.job[3], space.job[4] = space.counters.ctypes.data, space.work.ctypes.data, recorded.work_floats
-    take_part(request.control, 0, request.workers, int64(space.job.ctypes.data))
+    _call(request.run_job, request.pool, space.job.ctypes.data)
 
 
 @jitable_with_views

@@ -18,7 +18,6 @@ REPLY_WORDS = 4
 class Operation(IntEnum):
     """What the compiled code is asked to do."""
 
-    SERVE = 0  # Help with the pool's jobs until they stop coming. `bar_count` is this worker's number.
     CHECKSUM = 1  # Reply with the checksum of the model's `bar_count` words.
     DESCRIBE = 2  # Reply with the bytes of the dense and the sparse region.
     FORECAST = 3  # This and the next four reply with the forecast's visibility, its bars and its statistics' age.
@@ -34,8 +33,8 @@ class Request(NamedTuple):
 
     operation: int
     model: Words
-    control: Words  # of the thread pool, or of none if `workers` is 1
-    workers: int
+    run_job: int  # the address of a C function that takes `pool` and a CallList, and returns when its calls are done
+    pool: int
     most_workers: int
     dense: Bytes
     sparse: Bytes

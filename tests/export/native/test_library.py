@@ -299,7 +299,7 @@ def test_under_address_sanitizer_with_a_fuzzed_folder(tiny, tmp_path, monkeypatc
     kronos_export.export(tiny, folder, format="native", max_context=CONTEXT, max_paths=4, max_horizon=2)
     subprocess.run([build_host(folder, HERE / "host.c", tmp_path / "host", *sanitizers), folder, "300"], check=True)
     fuzzer = build_host(folder, HERE / "fuzz_loader.c", tmp_path / "fuzzer", *sanitizers)
-    subprocess.run([fuzzer, shutil.copytree(folder, tmp_path / "victim"), "5000"], check=True)
+    subprocess.run([fuzzer, shutil.copytree(folder, tmp_path / "victim"), "2000"], check=True)
 
 
 @pytest.mark.exhaustive

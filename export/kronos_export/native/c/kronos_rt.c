@@ -1,5 +1,5 @@
-/* The library's shell: files, memory, threads and errors. All else is compiled from Python, behind one function.
- * generated.h declares that function's requests and messages, and the instructions that it needs. */
+/* The library's shell: files, memory, threads and errors. All else is compiled from Python, behind two functions.
+ * generated.h declares them, their requests and messages, and the instructions that they need. */
 #define _GNU_SOURCE
 #include "kronos_rt.h"
 
@@ -103,15 +103,25 @@ struct kronos_stream {
     kronos_health health;
 };
 
+static void take_part(int64_t *control, int worker, int workers, int64_t job) {
+    int64_t result;
+    void *exception;
+    kronos_compiled_kernels(&result, &exception, control, worker, workers, job);
+}
+
+/* Runs a job on the threads of `pool`, or on this thread alone if that is null. */
+static void run_job(kronos_model *pool, int64_t job) {
+    int64_t own_control[CONTROL_WORDS] = {0};
+    take_part(pool ? pool->control : own_control, 0, pool ? pool->threads : 1, job);
+}
+
 static void *serve(void *argument) {
     worker *self = argument;
     kronos_model *model = self->model;
-    request call = {
-        .operation = SERVE, .control = model->control, .workers = model->threads, .bar_count = self->number};
     while (!__atomic_load_n(&model->control[STOP], __ATOMIC_SEQ_CST)) {
         if (sem_wait(&self->wake_up)) continue;
         atomic_store(&self->is_woken, 0);
-        perform(&call);
+        take_part(model->control, self->number, model->threads, 0);
     }
     return NULL;
 }
@@ -281,14 +291,14 @@ static kronos_status run(kronos_stream *stream, int64_t operation, const kronos_
                          const int64_t *future, double *paths) {
     kronos_model *model = stream->model;
     const kronos_options *options = &stream->options;
-    int64_t reply[REPLY_WORDS] = {0}, own_control[CONTROL_WORDS] = {0};
+    int64_t reply[REPLY_WORDS] = {0};
     double temperature_and_top_p[] = {options->temperature, options->top_p};
     int has_pool = model->started && model->process == getpid() && !atomic_exchange(&model->is_busy, 1);
     request call = {
         .operation = operation,
         .model = (int64_t *)model->file.start,
-        .control = has_pool ? model->control : own_control,
-        .workers = has_pool ? model->threads : 1,
+        .run_job = (int64_t)run_job,
+        .pool = has_pool ? (int64_t)model : 0,
         .most_workers = model->threads,
         .dense = stream->dense.start,
         .sparse = stream->sparse.start,

@@ -5,9 +5,10 @@ import pytest
 from kronos_kernels.reference import ReferenceKernels
 from tests.gpu.device import DEVICE, REHEARSAL, needs_triton
 from tests.kernels.cases import BENCHMARKS, CASES, assert_matches, evaluate, recorded
+from tests.kernels.triton.cases import HUGE_ACTIVATIONS, STEPS
 
 pytestmark = needs_triton
-ALL = {name: CASES[name] for name in ("linear-norm", "attention-one-bar")} if REHEARSAL else CASES | BENCHMARKS
+ALL = {name: CASES[name] for name in ("linear-norm", "attention-one-bar")} if REHEARSAL else CASES | BENCHMARKS | STEPS
 
 
 def kernels_of(half=False):
@@ -24,9 +25,10 @@ def test_equals_the_reference_set_on_the_cpu(name):
             assert_matches(evaluate(kernels, ALL[name]), expected, 5e-5)
 
 
-@pytest.mark.parametrize("name", ["linear-norm"] if REHEARSAL else BENCHMARKS)
+@pytest.mark.parametrize("name", ["linear-norm"] if REHEARSAL else BENCHMARKS | HUGE_ACTIVATIONS)
 def test_in_float16(name):
-    assert_matches(evaluate(kernels_of(half=True), ALL[name]), evaluate(ReferenceKernels(), ALL[name]), 1e-2)
+    case = (ALL | HUGE_ACTIVATIONS)[name]
+    assert_matches(evaluate(kernels_of(half=True), case), evaluate(ReferenceKernels(), case), 1e-2)
 
 
 @pytest.mark.parametrize("name", ["attention-one-bar"] if REHEARSAL else ["attention-24-steps", "fine-24-steps"])

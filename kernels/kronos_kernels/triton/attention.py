@@ -33,37 +33,51 @@ def _key_block(
     """Find one block of the tile's list of keys, in which each path's suffix takes `path_keys` keys.
 
     Returns:
-        The keys' addresses, which of them exist, their indices within the prefix or the suffixes, and whether the block
-        is in the prefix.
+        The keys' addresses, their indices within the prefix or the suffixes, and whether the block is in the prefix.
+        Indices past the end get the address of the last key, so loads need no mask.
     """
     prefix_blocks = tl.cdiv(prefix_keys, KEYS)
     in_prefix = block < prefix_blocks
     index = tl.where(in_prefix, block, block - prefix_blocks) * KEYS + tl.arange(0, KEYS)
-    entry = tl.where(in_prefix, index, index // path_keys * capacity + index % path_keys)
-    exists = index < tl.where(in_prefix, prefix_keys, suffix_keys)
-    return tl.where(in_prefix, prefix, suffix) + entry * (2 * SIZE), exists, index, in_prefix
+    key = tl.minimum(index, tl.where(in_prefix, prefix_keys, suffix_keys) - 1)
+    # This is key // path_keys in a quarter of the instructions. It is exact for the first million keys of a tile.
+    path = ((key.to(tl.float32) + 0.5) * (1.0 / path_keys)).to(tl.int32)
+    entry = key + path * tl.where(in_prefix, 0, capacity - path_keys)
+    return tl.where(in_prefix, prefix, suffix) + entry * (2 * SIZE), index, in_prefix
 
 
 @triton.jit
-def _load_chunk(rows: Pointer, exists: Block, first: Block, SIZE: tl.constexpr) -> Block:
+def _load_chunk(rows: Pointer, first: Block, SIZE: tl.constexpr) -> Block:
     """CHUNK columns of each row, from `first` on. Those that don't exist are 0."""
     column = first + tl.arange(0, CHUNK)[None, :]
-    return tl.load(rows[:, None] + column, exists[:, None] & (column < SIZE), 0.0)
+    if SIZE % CHUNK.value == 0:
+        chunk = tl.load(rows[:, None] + column)
+    else:
+        chunk = tl.load(rows[:, None] + column, column < SIZE, 0.0)
+    return chunk
 
 
 @triton.jit
-def _merged(split_sums: Pointer, split_stats: Pointer, active: Block, row_mask: Block, SPLITS: tl.constexpr) -> Block:
+def _exp(x: Block) -> Block:
+    """Like tl.exp, but it spends no instructions on results below 1e-38, which become 0."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def _merged(
+    split_sums: Pointer, split_stats: Pointer, active: Block, ROWS: tl.constexpr, SPLITS: tl.constexpr
+) -> Block:
     """Join the partial results of the `active` splits. Other multiprocessors wrote them, so the loads bypass L1."""
-    ROWS: tl.constexpr = row_mask.shape[0]
     split = tl.arange(0, SPLITS)[:, None]
-    split_row = split * ROWS + tl.arange(0, ROWS)[None, :]
-    mask = (split < active) & row_mask[None, :]
+    split_row, mask = split * ROWS + tl.arange(0, ROWS)[None, :], split < active
     row_max = tl.load(split_stats + 2 * split_row, mask, LOWEST, cache_modifier=".cg")
     row_sum = tl.load(split_stats + 2 * split_row + 1, mask, 0.0, cache_modifier=".cg")
-    addresses = split_sums + split_row[:, :, None] * CHUNK + tl.arange(0, CHUNK)
-    sums = tl.load(addresses, mask[:, :, None], 0.0, cache_modifier=".cg")
-    weight = tl.exp(row_max - tl.max(row_max, 0)[None, :])
-    return tl.sum(sums * weight[:, :, None], 0) / tl.maximum(tl.sum(row_sum * weight, 0), 1e-30)[:, None]
+    # Loaded in two dimensions, all the splits of an element come to one thread, which adds them up on its own.
+    addresses = split_sums + split * (ROWS * CHUNK) + tl.arange(0, ROWS * CHUNK)[None, :]
+    sums = tl.reshape(tl.load(addresses, mask, 0.0, cache_modifier=".cg"), (SPLITS, ROWS, CHUNK))
+    weight = _exp(row_max - tl.max(row_max, 0)[None, :])
+    weight *= (1 / tl.maximum(tl.sum(row_sum * weight, 0), 1e-30))[None, :]
+    return tl.sum(sums * weight[:, :, None], 0)
 
 
 @kernel
@@ -128,41 +142,39 @@ def attend(
     active = tl.maximum(tl.minimum(splits, blocks), 1)  # the splits that have any keys
 
     if PDL and SPLITS > 1:
-        first_keys, first_exist, _, _ = _key_block(
-            split, prefix, prefix_keys, suffix, suffix_keys, path_keys, capacity, SIZE, KEYS
-        )
-        prefetch(first_keys, first_exist, 2 * SIZE, PADDED_ENTRY)
+        first_keys, _, _ = _key_block(split, prefix, prefix_keys, suffix, suffix_keys, path_keys, capacity, SIZE, KEYS)
+        prefetch(first_keys, tl.where(split < blocks, 2 * SIZE, 0), PADDED_ENTRY)
     wait_for_inputs(PDL)
     if split >= active:
         return
 
-    batch_row = series.to(tl.int64) * paths * count + row
+    batch_row = series.to(tl.int64) * paths * count + tl.minimum(row, last_row)
     query_row = batch_row
     if has_ids:
-        query_row = tl.maximum(tl.load(ids + batch_row, row_mask, 0), 0).to(tl.int64)  # NO_TOKEN reads the first row.
+        query_row = tl.maximum(tl.load(ids + batch_row), 0).to(tl.int64)  # NO_TOKEN reads the first row.
     queries += (query_row * heads + head) * SIZE
     if CHUNKS == 1:
-        query = _load_chunk(queries, row_mask, 0, SIZE)
+        query = _load_chunk(queries, 0, SIZE)
     row_max = tl.full((ROWS,), LOWEST, tl.float32)
     row_sum = tl.zeros((ROWS,), tl.float32)
     sums = tl.zeros((ROWS, CHUNK), tl.float32)
     for block in range(split, blocks, splits):
-        keys, exists, index, in_prefix = _key_block(
+        keys, index, in_prefix = _key_block(
             block, prefix, prefix_keys, suffix, suffix_keys, path_keys, capacity, SIZE, KEYS
         )
-        values = _load_chunk(keys + SIZE, exists, first_column, SIZE)
+        values = _load_chunk(keys + SIZE, first_column, SIZE)
         scores = tl.zeros((ROWS, KEYS), tl.float32)
         if CHUNKS == 1:
-            scores = dot(query, tl.trans(_load_chunk(keys, exists, 0, SIZE)), scores)
+            scores = dot(query, tl.trans(_load_chunk(keys, 0, SIZE)), scores)
         else:
             for first in range(0, SIZE, CHUNK):
-                query_chunk = _load_chunk(queries, row_mask, first, SIZE)
-                scores = dot(query_chunk, tl.trans(_load_chunk(keys, exists, first, SIZE)), scores)
+                query_chunk = _load_chunk(queries, first, SIZE)
+                scores = dot(query_chunk, tl.trans(_load_chunk(keys, first, SIZE)), scores)
         begin, end = tl.where(in_prefix, 0, suffix_begin), tl.where(in_prefix, prefix_keys, suffix_end)
         scores = tl.where((index[None, :] >= begin[:, None]) & (index[None, :] < end[:, None]), scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights = tl.exp(scores - new_max[:, None])
-        rescale = tl.exp(row_max - new_max)
+        weights = _exp(scores - new_max[:, None])
+        rescale = _exp(row_max - new_max)
         row_sum = row_sum * rescale + tl.sum(weights, 1)
         sums = dot(weights, values, sums * rescale[:, None])
         row_max = new_max
@@ -171,16 +183,16 @@ def attend(
     out = out + ((batch_row * heads + head) * SIZE)[:, None] + column
     out_mask = row_mask[:, None] & (column < SIZE)
     if SPLITS == 1 or active == 1:
-        tl.store(out, sums / tl.maximum(row_sum, 1e-30)[:, None], out_mask)
+        tl.store(out, sums * (1 / tl.maximum(row_sum, 1e-30))[:, None], out_mask)
     else:
         split_sums += tile * splits * (ROWS * CHUNK)
         split_stats += tile * splits * (ROWS * 2)
         split_row = split * ROWS + tl.arange(0, ROWS)
-        tl.store(split_sums + split_row[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :], sums, row_mask[:, None])
-        tl.store(split_stats + 2 * split_row, row_max, row_mask)
-        tl.store(split_stats + 2 * split_row + 1, row_sum, row_mask)
+        tl.store(split_sums + split_row[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :], sums)
+        tl.store(split_stats + 2 * split_row, row_max)
+        tl.store(split_stats + 2 * split_row + 1, row_sum)
         tl.debug_barrier()  # One thread does the atomic addition, so all the others must have stored by then.
         if tl.atomic_add(arrivals + tile, 1, sem="acq_rel", scope="gpu") == active - 1:
             tl.debug_barrier()
             tl.store(arrivals + tile, 0)  # The next launch expects zero.
-            tl.store(out, _merged(split_sums, split_stats, active, row_mask, SPLITS), out_mask)
+            tl.store(out, _merged(split_sums, split_stats, active, ROWS, SPLITS), out_mask)

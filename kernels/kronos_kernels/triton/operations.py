@@ -20,7 +20,6 @@ from kronos_kernels.triton.memory import BlasProduct, TritonMemory
 from kronos_kernels.triton.tiling import HEAD_CHUNK, GpuInfo
 
 _SMALL = 32  # A matrix with no more inputs or outputs than this gains nothing from float16 or from cuBLAS.
-_TOKEN_ROWS, _TOKEN_COLUMNS = 16, 64  # the tile of the kernels in tokens.py
 
 
 class TritonMatrix(NamedTuple):
@@ -31,22 +30,36 @@ class TritonMatrix(NamedTuple):
     gated: bool
 
 
-def _rows(x: Tensor) -> int:
+def row_count(x: Tensor) -> int:
+    """The number of rows of `x`, whose last dimension is its width."""
     return math.prod(x.shape[:-1])
 
 
-def _token_grid(out: Tensor) -> tuple[int, int]:
-    return cdiv(_rows(out), _TOKEN_ROWS), cdiv(out.shape[-1], _TOKEN_COLUMNS)
+def head_arguments(x: Tensor, cache: Tensor, span: Span) -> dict[str, Any]:
+    """The arguments that tell a kernel where in the `cache` the keys and values of `x` go, given their `span`."""
+    _, heads, cache_paths, capacity, _, size = cache.shape
+    unit = math.gcd(size // 2, 4)
+    return {
+        "cache": cache,
+        "slots": span.slots,
+        "start": span.start,
+        "paths": x.shape[1],
+        "heads": heads,
+        "units": size // 2 // unit,
+        "cache_paths": cache_paths,
+        "capacity": capacity,
+        "UNIT": unit,
+    }
 
 
-class TritonKernels(TritonMemory):
-    """`kronos_kernels.api.Kernels` in Triton. Activations and sums are always float32.
+def _token_tiles(out: Tensor) -> dict[str, Any]:
+    """The grid and the tile of a kernel of tokens.py that fills `out`."""
+    tile = tiling.token_tile()
+    return {"grid": (cdiv(row_count(out), tile.ROWS), cdiv(out.shape[-1], tile.COLUMNS)), **tile._asdict()}
 
-    Args:
-        device: a CUDA device, or "cpu" for Triton's interpreter.
-        half: whether the weights and caches that need not be exact are float16.
-        gpu: the GPU to choose tiles for, if not the device's own.
-    """
+
+class TritonOperations(TritonMemory):
+    """`TritonKernels` without the fusion of neighbouring operations. It takes the same arguments."""
 
     def __init__(self, device: str | torch.device = "cpu", half: bool = False, gpu: GpuInfo | None = None) -> None:
         super().__init__(device, gpu)
@@ -81,7 +94,7 @@ class TritonKernels(TritonMemory):
     def _record_product(self, kernel: Any, x: Tensor, matrix: TritonMatrix, *, paired: bool, **named: Any) -> None:
         """Record a kernel of product.py. `named` holds its arguments, apart from those that `x` and `matrix` give."""
         weight = matrix.weight
-        rows = _rows(x)
+        rows = row_count(x)
         outputs, inputs = weight.shape
         half = weight.dtype == torch.float16
 
@@ -96,6 +109,7 @@ class TritonKernels(TritonMemory):
                 rows=rows,
                 inputs=inputs,
                 outputs=outputs,
+                INPUTS=inputs if tile.SPLIT_K > 1 else None,
                 **named,
                 **tile._asdict(),
             )
@@ -119,7 +133,7 @@ class TritonKernels(TritonMemory):
             x,
             matrix,
             paired=matrix.gated,
-            norm=norm,
+            NORM=norm,
             out=out,
             residual=out if residual is None else residual,
             has_residual=residual is not None,
@@ -130,7 +144,7 @@ class TritonKernels(TritonMemory):
     def norm(self, x: Tensor, gain: Tensor) -> Tensor:
         """See `Kernels.norm`."""
         out, width = self._empty(x.shape), x.shape[-1]
-        self._record(tokens.norm, (_rows(x),), x=x, gain=gain, out=out, width=width, COLUMNS=next_power_of_2(width))
+        self._record(tokens.norm, (row_count(x),), x=x, gain=gain, out=out, width=width, COLUMNS=next_power_of_2(width))
         return out
 
     def qkv(self, x: Tensor, matrix: TritonMatrix, rotary: Tensor, cache: Tensor, span: Span) -> tuple[Tensor, Tensor]:
@@ -147,29 +161,17 @@ class TritonKernels(TritonMemory):
     def _project_heads(
         self, x: Tensor, matrix: TritonMatrix, queries: Tensor | None, rotary: Tensor | None, cache: Tensor, span: Span
     ) -> None:
-        _, paths, count, _ = x.shape
-        _, heads, cache_paths, capacity, _, size = cache.shape
-        unit = math.gcd(size // 2, 4)
         self._record_product(
             product.project_heads,
             x,
             matrix,
             paired=True,
-            norm=True,
+            **head_arguments(x, cache, span),
             queries=x if queries is None else queries,
             rotary=x if rotary is None else rotary,
-            cache=cache,
-            slots=span.slots,
             prefix_length=span.prefix_length,
-            start=span.start,
-            paths=paths,
-            count=count,
-            heads=heads,
-            units=size // 2 // unit,
-            cache_paths=cache_paths,
-            capacity=capacity,
+            count=x.shape[2],
             has_queries=queries is not None,
-            UNIT=unit,
         )
 
     def attention(self, q: Tensor, suffix: Tensor, prefix: Tensor | None, span: Span) -> Tensor:
@@ -221,19 +223,21 @@ class TritonKernels(TritonMemory):
     def binarise(self, x: Tensor, matrix: TritonMatrix, coarse_bits: int) -> Tensor:
         """See `Kernels.binarise`."""
         bits, inputs = matrix.weight.shape
+        tile = tiling.token_tile()
         out = self._empty((*x.shape[:-1], 2), np.int32)
         self._record(
             tokens.binarise,
-            grid=(cdiv(_rows(x), _TOKEN_ROWS),),
+            grid=(cdiv(row_count(x), tile.ROWS),),
             x=x,
             weight=matrix.weight,
             bias=matrix.bias,
             out=out,
-            rows=_rows(x),
+            rows=row_count(x),
             inputs=inputs,
             bits=bits,
             coarse_bits=coarse_bits,
-            ROWS=_TOKEN_ROWS,
+            ROWS=tile.ROWS,
+            num_warps=tile.num_warps,
         )
         return out
 
@@ -243,17 +247,15 @@ class TritonKernels(TritonMemory):
         out = self._empty((*ids.shape[:-1], width))
         self._record(
             tokens.unbinarise,
-            grid=_token_grid(out),
+            **_token_tiles(out),
             tokens=ids,
             weight=matrix.weight,
             bias=matrix.bias,
             out=out,
-            rows=_rows(out),
+            rows=row_count(out),
             width=width,
             bits=bits,
             coarse_bits=coarse_bits,
-            ROWS=_TOKEN_ROWS,
-            COLUMNS=_TOKEN_COLUMNS,
         )
         return out
 
@@ -264,43 +266,54 @@ class TritonKernels(TritonMemory):
         out = self._empty((series, paths, count, width))
         self._record(
             tokens.embed,
-            grid=_token_grid(out),
-            tokens=ids,
-            stamps=stamps,
-            coarse=tables.coarse,
-            fine=tables.fine,
-            calendar=tables.calendar,
-            calendar_offsets=self._calendar_offsets,
+            **_token_tiles(out),
+            **self._embedding_arguments(ids, stamps, tables),
             out=out,
-            rows=_rows(out),
+            rows=row_count(out),
             paths=paths,
             count=count,
             width=width,
-            FIELDS=len(CALENDAR_SIZES),
-            ROWS=_TOKEN_ROWS,
-            COLUMNS=_TOKEN_COLUMNS,
         )
         return out
+
+    def _embedding_arguments(self, ids: Tensor, stamps: Tensor, tables: Embedding) -> dict[str, Any]:
+        calendar = {"calendar_offsets": self._calendar_offsets, "FIELDS": len(CALENDAR_SIZES)}
+        return {"tokens": ids, "stamps": stamps, **tables._asdict(), **calendar}
 
     def sample(
         self, logits: Tensor, uniforms: Tensor, settings: Tensor, order: Tensor, coarse: Tensor | None = None
     ) -> Tensor:
         """See `Kernels.sample`."""
-        vocabulary = logits.shape[-1]
-        padded = next_power_of_2(vocabulary)
+        named = self._sample_arguments(logits, uniforms, settings, order, coarse)
+        self._record_sample(**named)
+        return named["out"]
+
+    def _sample_arguments(
+        self, logits: Tensor, uniforms: Tensor, settings: Tensor, order: Tensor, coarse: Tensor | None
+    ) -> dict[str, Any]:
+        """The arguments of a sampler that does nothing else, with a new array `out` for its result."""
         out = self._empty((*logits.shape[:-1], 1 if coarse is None else 2), np.int32)
+        return {
+            "logits": logits,
+            "uniforms": uniforms,
+            "settings": settings,
+            "order": order,
+            "coarse": out if coarse is None else coarse,
+            "out": out,
+            "subtoken": 0 if coarse is None else 1,
+            **dict.fromkeys(["sums", "x", "bias", "WIDTH", "PADDED_WIDTH", "buffer", "buffer_slots", "buffer_first"]),
+            "buffer_paths": 0,
+            "buffer_length": 0,
+        }
+
+    def _record_sample(self, logits: Tensor, **named: Any) -> None:
+        vocabulary = logits.shape[-1]
         self._record(
             sampling.sample,
-            grid=(_rows(logits),),
+            grid=(row_count(logits),),
             logits=logits,
-            uniforms=uniforms,
-            settings=settings,
-            order=order,
-            coarse=out if coarse is None else coarse,
-            out=out,
-            subtoken=0 if coarse is None else 1,
+            paths=logits.shape[1],
+            **named,
             VOCABULARY=vocabulary,
-            PADDED_VOCABULARY=padded,
-            num_warps=min(max(padded // 256, 1), 16),
+            **tiling.sample_tile(vocabulary)._asdict(),
         )
-        return out

@@ -4,6 +4,8 @@ import triton.language as tl
 
 from kronos_kernels import api
 from kronos_kernels.triton.launch import Count, Pointer, kernel, wait_for_inputs
+from kronos_kernels.triton.multiply import inverse_rms
+from kronos_kernels.triton.tokens import buffer_position
 
 NO_TOKEN = tl.constexpr(api.NO_TOKEN)
 
@@ -17,6 +19,17 @@ def sample(
     coarse: Pointer,
     out: Pointer,
     subtoken: Count,
+    sums: Pointer,
+    x: Pointer,
+    bias: Pointer,
+    buffer: Pointer,
+    buffer_slots: Pointer,
+    buffer_first: Pointer,
+    buffer_paths: Count,
+    buffer_length: Count,
+    paths: Count,
+    WIDTH: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
     VOCABULARY: tl.constexpr,
     PADDED_VOCABULARY: tl.constexpr,
     PDL: tl.constexpr,
@@ -24,12 +37,28 @@ def sample(
     """Draw from one path's `logits` in each program, whose lanes are the ranks of `order`.
 
     If `subtoken` is 0, `out` gets the coarse subtoken. If it is 1, `out` gets `coarse` and then the fine subtoken.
+
+    Unless `sums` is None, the kernel first writes the logits itself, as `sums` / rms(`x`) + `bias`, where `x` has rows
+    of WIDTH. Unless `buffer` is None, it also puts `out` there, as `move` would for so many `paths`.
     """
     row, rank = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_VOCABULARY)
     exists = rank < VOCABULARY
     token = tl.load(order + rank, exists, 0)
+    if sums is not None:
+        biases = tl.load(bias + token, exists, 0.0)
+    if buffer is not None:
+        series, path = tl.program_id(0) // paths, tl.program_id(0) % paths
+        slot, first = tl.load(buffer_slots + series), tl.load(buffer_first + series)
+        buffer += buffer_position(slot, path, first, buffer_paths, buffer_length) * (1 + subtoken)
     wait_for_inputs(PDL)
-    values = tl.load(logits + row * VOCABULARY + token, exists, 0.0)
+    if sums is None:
+        values = tl.load(logits + row * VOCABULARY + token, exists, 0.0)
+    else:
+        column = tl.arange(0, PADDED_WIDTH)
+        inputs = tl.load(x + row * WIDTH + column, column < WIDTH, 0.0)
+        values = tl.load(sums + row * VOCABULARY + token, exists, 0.0)
+        values = values * inverse_rms(tl.sum(inputs * inputs), WIDTH) + biases
+        tl.store(logits + row * VOCABULARY + token, values, exists)
     is_finite = tl.abs(values) < float("inf")
     values = tl.where(exists, tl.where(is_finite, values, 0.0), -float("inf"))
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
@@ -61,3 +90,6 @@ def sample(
     drawn = tl.load(order + drawn_rank, drawn_rank >= 0, NO_TOKEN)
     tl.store(out + 2 * row, coarse_id, subtoken != 0)
     tl.store(out + row * (1 + subtoken) + subtoken, drawn)
+    if buffer is not None:
+        tl.store(buffer, coarse_id, subtoken != 0)
+        tl.store(buffer + subtoken, drawn)

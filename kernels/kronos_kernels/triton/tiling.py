@@ -6,11 +6,12 @@ the GPU, never on a timing, so the same call rounds the same way in every proces
 
 from typing import NamedTuple
 
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 HEAD_CHUNK = 64  # A wider head is multiplied in chunks, and each chunk of its output has programs of its own.
 _FAST_TF32 = (80, 90, 100, 103)  # These are data-centre chips. On the others, TF32 is no faster than float32.
 _BLAS_ROWS = 1024
+FEW_ROWS = 64  # Up to this many rows, a product is bound by latency.
 _ALL_REGISTERS = 255  # Unless a limit is given, the assembler spills a few registers to reach a rounder number.
 
 
@@ -38,6 +39,15 @@ class GpuInfo(NamedTuple):
     def has_pdl(self) -> bool:
         """Whether it has programmatic dependent launch, by which a kernel starts before the one before it ends."""
         return self.capability >= 90
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        """Whether Triton would keep the sums of a tile of 64 rows or more in tensor memory, as on a B200 or a B300.
+
+        There, some versions that we support give wrong results when a loop chains two products through one sum
+        (triton-lang/triton#10821). Tiles of fewer rows multiply as on an A100, so we keep to them.
+        """
+        return 100 <= self.capability < 120
 
     def is_short_of_registers(self, half: bool) -> bool:
         """Whether a product needs smaller tiles, in float16 if `half` and otherwise in float32.
@@ -70,14 +80,32 @@ class AttentionTile(NamedTuple):
     maxnreg: int = _ALL_REGISTERS
 
 
-# A product of a few rows is bound by latency, so it gets many narrow programs, each with 256 inputs in flight at once.
+class TokenTile(NamedTuple):
+    """The tile of the kernels that pack, unpack and embed tokens."""
+
+    ROWS: int
+    COLUMNS: int
+    num_warps: int
+
+
+class SampleTile(NamedTuple):
+    """The tile of the sampler, which is one path's logits."""
+
+    PADDED_VOCABULARY: int
+    num_warps: int
+
+
+# A product of a few rows is bound by latency, so it gets many narrow programs, each with 512 inputs in flight at once.
 # Four warps take at most half of a multiprocessor's registers, so the next kernel can start beside them and prefetch
 # its weights.
-FEW = ProductTile(ROWS=16, COLUMNS=16, DEPTH=64, SPLIT_K=4, num_warps=4)
+FEW = ProductTile(ROWS=16, COLUMNS=16, DEPTH=128, SPLIT_K=4, num_warps=4)
 FEW_NARROW = FEW._replace(COLUMNS=8)
+EMBEDDING = FEW._replace(DEPTH=32, SPLIT_K=8, num_warps=8)  # Each input takes seven loads, which all need registers.
 MEDIUM = ProductTile(ROWS=64, COLUMNS=32, DEPTH=32, SPLIT_K=1, num_warps=4)
 LARGE = ProductTile(ROWS=128, COLUMNS=64, DEPTH=32, SPLIT_K=1, num_warps=8)
 LARGE_SHALLOW = LARGE._replace(DEPTH=16)
+MEDIUM_SHORT = MEDIUM._replace(ROWS=32, COLUMNS=64)
+LARGE_SHORT = LARGE._replace(ROWS=32, COLUMNS=128)
 THIN = ProductTile(ROWS=32, COLUMNS=32, DEPTH=32, SPLIT_K=1, num_warps=4)  # to or from bars and bits
 EPILOGUE = ProductTile(ROWS=16, COLUMNS=128, DEPTH=128, SPLIT_K=1, num_warps=4)  # what follows a product by cuBLAS
 
@@ -95,13 +123,23 @@ def product_tile(gpu: GpuInfo, rows: int, inputs: int, outputs: int, paired: boo
     """
     if min(inputs, outputs) < 16:
         return THIN
-    if rows <= MEDIUM.ROWS:
-        if paired or rows > FEW.ROWS or outputs > FEW_NARROW.COLUMNS * gpu.multiprocessors:
-            return FEW
-        return FEW_NARROW
+    if rows <= FEW_ROWS:
+        is_wide = paired or rows > FEW.ROWS or outputs > FEW_NARROW.COLUMNS * gpu.multiprocessors
+        return _no_deeper_than(inputs, FEW if is_wide else FEW_NARROW)
     if cdiv(rows, LARGE.ROWS) * cdiv(outputs, LARGE.COLUMNS) < gpu.multiprocessors:
-        return MEDIUM
+        return MEDIUM_SHORT if gpu.has_tensor_memory else MEDIUM
+    if gpu.has_tensor_memory:
+        return LARGE_SHORT
     return LARGE_SHALLOW if gpu.is_short_of_registers(half) else LARGE
+
+
+def fused_tile(inputs: int, embeds: bool) -> ProductTile:
+    """The tile of a kernel in fused.py, for rows of so many `inputs`. `embeds` says that they come from tables."""
+    return _no_deeper_than(inputs, EMBEDDING if embeds else FEW)
+
+
+def _no_deeper_than(inputs: int, tile: ProductTile) -> ProductTile:
+    return tile._replace(DEPTH=min(tile.DEPTH, max(next_power_of_2(inputs) // tile.SPLIT_K, 16)))
 
 
 def attention_tile(gpu: GpuInfo, series_heads: int, paths: int, count: int, size: int, half: bool) -> AttentionTile:
@@ -117,12 +155,23 @@ def attention_tile(gpu: GpuInfo, series_heads: int, paths: int, count: int, size
     """
     if size > HEAD_CHUNK:
         return STEP_WIDE
-    flash = FLASH_SHORT if gpu.is_short_of_registers(half) else FLASH
+    flash = FLASH_SHORT if gpu.is_short_of_registers(half) or gpu.has_tensor_memory else FLASH
     fills_gpu = series_heads * cdiv(paths * count, flash.ROWS) >= gpu.multiprocessors
     # Each row of a tile is multiplied by the keys of all the tile's paths, so short paths keep to the small tile.
     if count > STEP.ROWS and fills_gpu:
         return flash
     return STEP_SHORT if gpu.is_short_of_registers(half) else STEP
+
+
+def token_tile() -> TokenTile:
+    """The tile of the kernels that pack, unpack and embed tokens."""
+    return TokenTile(ROWS=16, COLUMNS=64, num_warps=4)
+
+
+def sample_tile(vocabulary: int) -> SampleTile:
+    """The tile for drawing from a `vocabulary` of this size, in which a thread has about eight logits."""
+    padded = next_power_of_2(vocabulary)
+    return SampleTile(padded, num_warps=min(max(padded // 256, 1), 16))
 
 
 def attention_splits(gpu: GpuInfo, tile: AttentionTile, tiles: int) -> int:

@@ -1,9 +1,10 @@
 """The small kernels: packing and unpacking bits, embedding, RMSNorm alone, and copies to and from a buffer."""
 
+import triton
 import triton.language as tl
 
-from kronos_kernels.triton.launch import Count, Pointer, Width, dot, kernel, wait_for_inputs
-from kronos_kernels.triton.product import EPSILON, product
+from kronos_kernels.triton.launch import Block, Count, Pointer, Width, dot, kernel, wait_for_inputs
+from kronos_kernels.triton.multiply import first_weights, inverse_rms, multiply, row_starts, rows_of
 
 BITS = tl.constexpr(32)  # A token has at most this many bits.
 
@@ -25,10 +26,14 @@ def binarise(
     row, bit = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BITS)
     row_mask, column_mask, is_fine = row < rows, bit < bits, bit >= coarse_bits
     biases = tl.load(bias + bit, column_mask, 0.0)
+    x_rows, weight_rows = rows_of(x, row, rows), rows_of(weight, bit, bits)
+    weights = first_weights(weight_rows, inputs, INPUTS=None, DEPTH=64, SPLIT_K=1, PDL=PDL)
     wait_for_inputs(PDL)
-    latents = product(x, weight, None, row, row_mask, bit, column_mask, inputs, bits, norm=0, DEPTH=64, SPLIT_K=1)
+    latents, _ = multiply((x_rows,), weight_rows, weights, None, inputs, INPUTS=None, DEPTH=64, SPLIT_K=1)
     latents += biases[None, :]
-    values = tl.where(latents > 0, (1 << tl.where(is_fine, bit - coarse_bits, bit))[None, :], 0)
+    values = tl.where(
+        (latents > 0) & column_mask[None, :], (1 << tl.where(is_fine, bit - coarse_bits, bit))[None, :], 0
+    )
     tl.store(out + 2 * row, tl.sum(tl.where(is_fine[None, :], 0, values), 1), row_mask)
     tl.store(out + 2 * row + 1, tl.sum(tl.where(is_fine[None, :], values, 0), 1), row_mask)
 
@@ -57,8 +62,35 @@ def unbinarise(
     wait_for_inputs(PDL)
     ids = tl.load(tokens + 2 * row[:, None] + is_fine.to(tl.int32)[None, :], row_mask[:, None], 0)
     signs = ((ids >> tl.where(is_fine, bit - coarse_bits, bit)[None, :]) & 1) * 2 - 1
-    y = dot(signs, weights, tl.zeros((ROWS, COLUMNS), tl.float32)) + biases[None, :]
+    y = dot(signs.to(tl.float32), weights, tl.zeros((ROWS, COLUMNS), tl.float32)) + biases[None, :]
     tl.store(out + row.to(tl.int64)[:, None] * width + column[None, :], y, row_mask[:, None] & column_mask[None, :])
+
+
+@triton.jit
+def embedding_rows(
+    token: Pointer,
+    stamps: Pointer,
+    coarse: Pointer,
+    fine: Pointer,
+    calendar: Pointer,
+    calendar_offsets: Pointer,
+    FIELDS: tl.constexpr,
+) -> Block:
+    """A tuple of the tables' `Rows` that add up to the embedding of each `token` and its `stamps`."""
+    # NO_TOKEN reads a table's first row.
+    terms: Block = ((coarse, tl.maximum(tl.load(token), 0)), (fine, tl.maximum(tl.load(token + 1), 0)))
+    for field in tl.static_range(FIELDS):
+        terms += ((calendar, tl.load(calendar_offsets + field) + tl.load(stamps + field)),)
+    return terms
+
+
+@triton.jit
+def sum_of_rows(terms: Block, width: Block, column: Block, mask: Block) -> Block:
+    """The tile [row, `column`] of the sum of a tuple of `Rows` of this `width`, where `mask` holds."""
+    total = tl.load(row_starts(terms[0], width)[:, None] + column[None, :], mask, 0.0)
+    for term in tl.static_range(1, len(terms)):
+        total += tl.load(row_starts(terms[term], width)[:, None] + column[None, :], mask, 0.0)
+    return total
 
 
 @kernel
@@ -80,19 +112,13 @@ def embed(
     PDL: tl.constexpr,
 ) -> None:
     """Write coarse[id] + fine[id] + the sum of calendar[calendar_offsets[field] + stamp[field]] to `out`."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    row_mask = row < rows
-    mask = row_mask & (column < width)
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    mask = (row < rows)[:, None] & (column < width)[None, :]
+    row = tl.minimum(row, rows - 1)
     stamps += (row // (paths * count) * count + row % count) * FIELDS  # The paths of a series share their stamps.
     wait_for_inputs(PDL)
-    # NO_TOKEN reads a table's first row.
-    y = tl.load(coarse + tl.maximum(tl.load(tokens + 2 * row, row_mask, 0), 0) * width + column, mask, 0.0)
-    y += tl.load(fine + tl.maximum(tl.load(tokens + 2 * row + 1, row_mask, 0), 0) * width + column, mask, 0.0)
-    for field in tl.static_range(FIELDS):
-        entry = tl.load(calendar_offsets + field) + tl.load(stamps + field, row_mask, 0)
-        y += tl.load(calendar + entry * width + column, mask, 0.0)
-    tl.store(out + row.to(tl.int64) * width + column, y, mask)
+    terms = embedding_rows(tokens + 2 * row, stamps, coarse, fine, calendar, calendar_offsets, FIELDS)
+    tl.store(out + row.to(tl.int64)[:, None] * width + column[None, :], sum_of_rows(terms, width, column, mask), mask)
 
 
 @kernel
@@ -103,7 +129,13 @@ def norm(x: Pointer, gain: Pointer, out: Pointer, width: Width, COLUMNS: tl.cons
     gains = tl.load(gain + column, mask, 0.0)
     wait_for_inputs(PDL)
     values = tl.load(x + offset, mask, 0.0)
-    tl.store(out + offset, values * tl.rsqrt(tl.sum(values * values) / width + EPSILON) * gains, mask)
+    tl.store(out + offset, values * inverse_rms(tl.sum(values * values), width) * gains, mask)
+
+
+@triton.jit
+def buffer_position(slot: Block, path: Block, position: Block, paths: Block, length: Block) -> Block:
+    """The index of [`slot`, `path`, `position`] in a buffer of [slots, `paths`, `length`]. A lone path serves all."""
+    return (slot.to(tl.int64) * paths + path % paths) * length + position
 
 
 @kernel
@@ -125,9 +157,9 @@ def move(
     """Copy the `words` words of each path in `values` to the `buffer` if `to_buffer`, and from it otherwise."""
     series_path, word = tl.program_id(0), tl.program_id(1) * WORDS + tl.arange(0, WORDS)
     series, mask = series_path // paths, word < words
-    slot = tl.where(has_slots != 0, tl.load(slots + series), series).to(tl.int64)
-    buffer_path = slot * buffer_paths + series_path % paths % buffer_paths  # A buffer of one path serves all paths.
-    buffer += (buffer_path * buffer_length + tl.load(first + series)) * width + word
+    slot = tl.where(has_slots != 0, tl.load(slots + series), series)
+    position = buffer_position(slot, series_path % paths, tl.load(first + series), buffer_paths, buffer_length)
+    buffer += position * width + word
     values += series_path.to(tl.int64) * words + word
     wait_for_inputs(PDL)
     if to_buffer:

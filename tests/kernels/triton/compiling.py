@@ -41,10 +41,22 @@ class Collector(TritonKernels):
     def zeros(self, shape, dtype):
         return torch.empty(shape, dtype=DTYPES[dtype])  # Pages that are never touched cost nothing.
 
-    def _captured(self, steps):
-        for step in steps:
-            self.launches += [step.fused, step.epilogue] if isinstance(step, BlasProduct) else [step]
-        return []
+    def read(self, array):
+        return torch.zeros_like(array).numpy()  # Nothing has run, and the engine refuses results that aren't finite.
+
+    def recorder(self):
+        record = super().recorder()
+
+        def collect(run):
+            def run_and_collect():
+                run()
+                for step in self._recording.steps:
+                    self.launches += [step.fused, step.epilogue] if isinstance(step, BlasProduct) else [step]
+
+            record(run_and_collect)
+            return lambda: None
+
+        return collect
 
 
 def one_layer(size):
@@ -90,7 +102,8 @@ def usage(launch, kernel):
         "stores_early": "st.global" in ptx.partition("griddepcontrol.wait")[0],
         "cached_loads": "ld.global.nc" in ptx,
         "vector_loads": bool(re.search(r"ld\.global\S*\.v[24]|cp\.async\.\S+ .*, 0x(10|8)", ptx)),
-        "precisions": sorted(set(re.findall(r"inputPrecision = (\w+)", kernel.asm["ttir"]))),
+        "tf32_products": kernel.asm["ttir"].count("inputPrecision = tf32 "),
+        "tensor_memory": "tcgen05" in ptx,
     }
 
 
@@ -105,7 +118,7 @@ def main(capability, sizes, precisions):
             engine.warmup(series=3, lookback=checkpoint.context, horizon=40, paths=64)
             for variant in gpu.variants():  # The check at load launches these too.
                 with kernels.tiled_for(variant):
-                    engine.new_session(Capacity(slots=1, paths=3, history=100, horizon=3))
+                    engine.new_session(Capacity(slots=2, paths=3, history=100, horizon=3))
             for launch in kernels.launches:
                 kernel = compiled(launch)
                 if kernel.hash not in seen:

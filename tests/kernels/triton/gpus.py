@@ -9,11 +9,13 @@ class GpuLimits(NamedTuple):
     shared_memory: int  # bytes for one program
 
 
-# An A100, an RTX 4090, an H100 and an RTX 5090.
+# An A100, an RTX 4090, an H100, a B200, a B300 and an RTX 5090.
 GPUS = {
     80: GpuLimits(108, 163 << 10),
     89: GpuLimits(128, 99 << 10),
     90: GpuLimits(132, 227 << 10),
+    100: GpuLimits(148, 227 << 10),
+    103: GpuLimits(160, 227 << 10),
     120: GpuLimits(170, 99 << 10),
 }
 

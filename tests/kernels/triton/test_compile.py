@@ -12,7 +12,8 @@ from tests.kernels.triton.gpus import GPUS
 
 pytest.importorskip("triton")
 
-KERNELS = {"linear", "project_heads", "attend", "binarise", "unbinarise", "embed", "norm", "move", "sample"}
+PRODUCTS = {"linear", "project_heads", "attend", "embed_and_project", "project_and_score", "linear_pair"}
+KERNELS = PRODUCTS | {"binarise", "unbinarise", "embed", "norm", "move", "sample"}
 
 
 def compile_all(capability, sizes, precisions, folder=None):
@@ -25,13 +26,13 @@ def compile_all(capability, sizes, precisions, folder=None):
 
 
 def faults(kernel, capability):
-    multiplies = kernel["kernel"] in ("linear", "project_heads", "attend")
     checks = {
         "too much shared memory": kernel["shared_memory"] > GPUS[capability].shared_memory,
         "spills": kernel["spilled"] > 0,
         "allocates at launch": kernel["scratch"] > 0,
-        "multiplies in plain TF32": not kernel["half"] and set(kernel["precisions"]) - {"tf32x3"},
-        "loads no vectors": multiplies and not kernel["vector_loads"],
+        "multiplies in plain TF32": not kernel["half"] and kernel["tf32_products"] % 3 != 0,
+        "sums in tensor memory, which Triton can get wrong": kernel["tensor_memory"],
+        "loads no vectors": kernel["kernel"] in PRODUCTS and not kernel["vector_loads"],
         "does not wait exactly once for the kernel before it": kernel["waits"] != (capability >= 90),
         "stores before that wait": capability >= 90 and kernel["stores_early"],
         "loads through a cache that may be stale": kernel["cached_loads"],
@@ -47,7 +48,8 @@ def assert_sound(kernels, capability):
 def test_kronos_small_for_an_h100():
     kernels = compile_all(90, "small", "float32")
     assert_sound(kernels, 90)
-    assert len(kernels) <= 24, "each costs a second at the first load"
+    assert len(kernels) <= 34, "each costs a second at the first load"
+    assert all(kernel["tf32_products"] for kernel in kernels if kernel["kernel"] in PRODUCTS)
 
 
 @pytest.mark.exhaustive

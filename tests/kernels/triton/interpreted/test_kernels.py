@@ -11,6 +11,7 @@ from triton.runtime import interpreter
 from kronos_kernels.reference import ReferenceKernels
 from kronos_kernels.triton import GpuInfo, TritonKernels
 from tests.kernels.cases import CASES, assert_matches, attention, evaluate, linear, recorded
+from tests.kernels.triton.cases import HUGE_ACTIVATIONS, STEPS
 
 LARGE_GPU = GpuInfo(capability=0, multiprocessors=132)
 SMALL_GPU = GpuInfo(capability=0, multiprocessors=1)
@@ -49,6 +50,23 @@ def test_after_a_product_by_blas(name):
 @pytest.mark.parametrize("name", some(PRODUCTS + ATTENTION, [*PRODUCTS, "attention-no-prefix", "fine-64"]))
 def test_in_float16(name):
     check(CASES[name], GpuInfo(0, 12), half=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy reports the overflow that the kernel then repairs.
+@pytest.mark.parametrize("name", HUGE_ACTIVATIONS)
+def test_float16_takes_activations_beyond_its_range(name):
+    check(HUGE_ACTIVATIONS[name], LARGE_GPU, half=True)
+
+
+@pytest.mark.parametrize(("name", "half"), [("step", True), ("step-odd-sizes", False)])
+def test_a_fused_step_gives_every_result(name, half):
+    check(STEPS[name], SMALL_GPU, half)
+
+
+def test_the_tiles_of_a_gpu_with_tensor_memory():
+    for multiprocessors in (1, 148):
+        with mock.patch.object(GpuInfo, "has_tensor_memory", True):
+            check(CASES["linear-many-rows-swiglu"], GpuInfo(0, multiprocessors))
 
 
 @pytest.mark.parametrize("rows", [3, 70])

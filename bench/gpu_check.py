@@ -14,11 +14,14 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from kronos_rt.io.files import atomic
-
 ROOT = Path(__file__).resolve().parent.parent
-JOBS = ("triton", "triton-float16", "stream", "reference", "torch", "torch-compiled", "kernels")
-PREPARING_S = 330  # for the tests, and for the jobs to compile
+PACKAGE_FOLDERS = [str(folder) for folder in (ROOT, ROOT / "kernels", ROOT / "export")]
+# They are timed in this order, so that the targets come first if time runs out.
+JOBS = (
+    *("triton", "stream", "torch-compiled", "reference", "tiles", "cublas"),
+    *("triton-float16", "torch", "kernels", "cpu-threads", "training"),
+)
+PREPARING_S = 320  # for the tests, and for the jobs to compile
 JOB_S = 40  # for timing one job
 TOTAL_S = 455
 PYTEST_FOUND_NOTHING = 5  # pytest's exit code when a whole file is skipped
@@ -88,18 +91,46 @@ def targets(jobs: Results) -> list[Results]:
     whole, device = figure("triton", "frame to result"), figure("triton", "on the device")
     compiled_torch = figure("torch-compiled", "graphs: on the device")
     rows = [
-        ("a step, us", figure("triton", "step"), "at most", 200),
-        ("the forecast on the device, us", device, "at most", 7000),
+        ("a step, us", figure("triton", "step"), "at most", 150),
+        ("the forecast on the device, us", device, "at most", 5000),
         ("frame to result, us", whole, "at most", 10_000),
         ("times the reference", ratio(figure("reference", "frame to result"), whole), "at least", 25),
         ("times compiled torch with graphs", ratio(compiled_torch, device), "at least", 2),
         ("cost of 256 paths over 10", ratio(figure("triton", "many paths on the device"), device), "at most", 3),
-        ("a stream's bar to forecast, us", figure("stream", "update"), "at most", 600),
+        ("a stream's bar to forecast, us", figure("stream", "update"), "at most", 400),
     ]
     return [
         {"name": name, "measured": value, "target": f"{side} {limit}", "met": is_met(value, side, limit)}
         for name, value, side, limit in rows
     ]
+
+
+def by_case(jobs: Results, job: str) -> dict[str, dict[str, float]]:
+    """The median times of one `job` of the `jobs`, whose names are "case: choice", by case and then by choice."""
+    medians: dict[str, dict[str, float]] = {}
+    for name, row in jobs.get(job, {}).get("times", {}).items():
+        case, choice = name.split(": ")
+        medians.setdefault(case, {})[choice] = row["median_us"]
+    return medians
+
+
+def conclusions(jobs: Results) -> Results:
+    """What the results of the `jobs` say of the tiles, of cuBLAS, and of the CPU's threads."""
+    tiles = {}
+    for case, times in by_case(jobs, "tiles").items():
+        winner = min(times, key=times.__getitem__)
+        tiles[case] = {"winner": winner, "us": times[winner], "default_us": times["default"]}
+    threshold = None  # the fewest rows from which cuBLAS wins at every size
+    for rows, times in by_case(jobs, "cublas").items():
+        if "cuBLAS" not in times or times["cuBLAS"] >= times["triton"]:
+            threshold = None
+        elif threshold is None:
+            threshold = int(rows)
+    speedups = {
+        case: {threads: times["1"] / median for threads, median in times.items()}
+        for case, times in by_case(jobs, "cpu-threads").items()
+    }
+    return {"tiles": tiles, "cublas_from_rows": threshold, "cpu_speedups": speedups}
 
 
 def show(results: Results) -> None:
@@ -108,21 +139,32 @@ def show(results: Results) -> None:
 
     for name, tests in results["tests"].items():
         print(f"{name}: {tests['passed']} passed, {len(tests['failed'])} failed, {len(tests['skipped'])} skipped")
-    times, kernels = {}, {}
-    for job, found in results["jobs"].items():
-        for name, row in found.get("times", {}).items():
-            if job == "kernels":
-                case, kernel_set = name.split(": ")
-                kernels[case, kernel_set] = row["median_us"]
-            else:
-                times[job, name] = row
-    tables = (
-        pd.Series(kernels).unstack().rename_axis("kernels, us") if kernels else pd.DataFrame(),
-        pd.DataFrame(times).T,
-        pd.DataFrame(results["targets"]).set_index("name"),
-    )
-    for table in tables:
-        print("", table.to_string(float_format="{:,.1f}".format), sep="\n")
+    jobs = results["jobs"]
+    times = {
+        (job, name): row
+        for job, found in jobs.items()
+        if job not in ("kernels", "tiles", "cublas", "cpu-threads")
+        for name, row in found.get("times", {}).items()
+    }
+    tables = {
+        "Kernels, us": pd.DataFrame(by_case(jobs, "kernels")).T,
+        "The fastest tiles": pd.DataFrame(results["tiles"]).T,
+        "A product of so many rows, us": pd.DataFrame(by_case(jobs, "cublas")).T,
+        "The CPU backend on so many threads, times the speed of one": pd.DataFrame(results["cpu_speedups"]),
+        "Times": pd.DataFrame(times).T,
+        "Targets": pd.DataFrame(results["targets"]).set_index("name"),
+    }
+    for title, table in tables.items():
+        if not table.empty:
+            print("", title, table.to_string(float_format="{:,.2f}".format), sep="\n")
+    print()
+    if results["cublas_from_rows"]:
+        print(f"cuBLAS is faster from {results['cublas_from_rows']} rows on.")
+    elif by_case(jobs, "cublas"):
+        print("cuBLAS is not faster at the most rows that were timed.")
+    for job, found in jobs.items():
+        for name, reason in found.get("skipped", {}).items():
+            print(f"Skipped in {job}: {name} ({reason})")
     for name in failures(results):
         print(f"FAILED: {name} (see its log)")
     if results["rehearsal"]:
@@ -137,7 +179,7 @@ def failures(results: Results) -> list[str]:
 def main() -> int:
     """Run the check. Returns 1 if a test or a job failed, and otherwise 0."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, required=True, help="a folder for the results and the logs")
+    parser.add_argument("--output", type=Path, default="gpu-check", help="a folder for the results and the logs")
     parser.add_argument(
         "--reference",
         default=os.environ.get("KRONOS_RT_REFERENCE"),
@@ -145,18 +187,21 @@ def main() -> int:
     )
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU at toy size, with no time limit")
     args = parser.parse_args()
+    sys.path[:0] = PACKAGE_FOLDERS  # The project need not be installed.
+    from kronos_rt.io.files import atomic
+
     folder, started = args.output.resolve(), time.monotonic()
     slowdown = 20 if args.rehearse else 1  # The interpreter is slow, so a rehearsal gets more time.
     logs = folder / "logs"
     logs.mkdir(parents=True, exist_ok=True)
 
-    paths = [ROOT, ROOT / "kernels", ROOT / "export"]
+    paths = list(PACKAGE_FOLDERS)
     if args.reference:
-        paths.append(Path(args.reference).resolve())
+        paths.append(str(Path(args.reference).resolve()))
     if os.environ.get("PYTHONPATH"):
         paths.append(os.environ["PYTHONPATH"])
     variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTHONPATH": os.pathsep.join(paths),
         "TRITON_INTERPRET": str(int(args.rehearse)),
         "OMP_NUM_THREADS": "1" if args.rehearse else "2",
         "HF_HUB_OFFLINE": "1",
@@ -172,6 +217,7 @@ def main() -> int:
     results: Results = {"rehearsal": args.rehearse, "tests": {}, "jobs": {}}
 
     def save() -> None:
+        results.update(conclusions(results["jobs"]))
         results.update(targets=targets(results["jobs"]), seconds=round(time.monotonic() - started))
         with atomic(folder / "gpu-check.json") as file:
             file.write_text(json.dumps(results, indent=1))

@@ -56,7 +56,7 @@ def main():
     args = parser.parse_args()
 
     runtime, rng = kronos_rt.load(args.model, threads=1), np.random.default_rng(0)
-    settings = resolve_settings(runtime.engine, HORIZON)
+    settings = resolve_settings(runtime.engine, HORIZON, independent=True)  # This CRPS is unbiased for such paths.
     groups, unreliable = {name: [] for name in GROUPS}, []
     for series, end in random_cutoffs(args.files, args.surveyed, settings.lookback, rng):
         try:

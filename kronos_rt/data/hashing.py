@@ -1,5 +1,7 @@
 """A 64-bit hash for compiled code. Random numbers and a stream's renewal bars are made from it."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from kronos_rt.data.compiled import ByteVector, entry_point, jitable
@@ -35,6 +37,7 @@ def hash_name(name: ByteVector) -> int:
 _hash_name = entry_point(hash_name)
 
 
+@lru_cache(maxsize=8192, typed=True)
 def series_key(series: str | int) -> int:
     """Return the key of a series: the hash of its symbol, or its position if it has no symbol."""
     if isinstance(series, str):

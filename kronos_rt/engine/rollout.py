@@ -3,13 +3,14 @@
 Integers are Python's own here, because NumPy's calls on a few numbers would take most of a stream's time in Python.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from kronos_kernels.api import NO_TOKEN
-from kronos_rt.data.compiled import jitable
+from kronos_rt.data.compiled import Float32Matrix, Int32Matrix, entry_point, jitable
 from kronos_rt.engine.job import Rollout, Sampling, Window
 from kronos_rt.engine.pass_queue import PassQueue
 from kronos_rt.engine.session import Progress, Session
@@ -171,14 +172,26 @@ def _queue_sliding_paths(
     queue.decode_paths(slots, [min(length, context - horizon) for length in lengths], paths, horizon)
 
 
+@jitable
+def count_failures(tokens: Int32Matrix, bars: Float32Matrix) -> tuple[int, int]:
+    """Return how many of `tokens` [n, 2] came from logits that were not finite, and how many of `bars` aren't."""
+    failed_draws = not_finite = 0
+    for row in range(len(tokens)):
+        failed_draws += tokens[row, 0] == NO_TOKEN or tokens[row, 1] == NO_TOKEN
+        for column in range(bars.shape[1]):
+            not_finite += not math.isfinite(bars[row, column])
+    return failed_draws, not_finite
+
+
+_count_failures = entry_point(count_failures)
+
+
 def _require_finite(session: Session, tokens: np.ndarray, bars: np.ndarray) -> None:
     """Raise a BackendError if the sampler met logits that are not finite, or the decoder gave such bars."""
-    if tokens.min() == NO_TOKEN:
-        what = "logits"
-    elif not np.isfinite(bars).all():
-        what = "bars"
-    else:
+    failed_draws, not_finite = _count_failures(tokens.reshape(-1, 2), bars.reshape(-1, bars.shape[-1]))
+    if not (failed_draws or not_finite):
         return
+    what = "logits" if failed_draws else "bars"
     raise BackendError(
         f"{session.stages.model.name} gave {what} that are not finite. Its weights are damaged, or its activations "
         "are too large for this precision: try float32."

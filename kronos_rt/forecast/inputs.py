@@ -6,6 +6,7 @@ import numpy as np
 
 from kronos_rt.data.cleaning import recent_history, why_too_short
 from kronos_rt.data.clock import bar_size, format_instant
+from kronos_rt.data.compiled import Float64Matrix, entry_point, jitable
 from kronos_rt.data.scaling import Statistics, normalise, statistics
 from kronos_rt.data.schedule import Schedule
 from kronos_rt.data.series import CLOSE, LARGEST, MIN_BARS, History, Series
@@ -72,6 +73,19 @@ class LeftOut(NamedTuple):
         return self.reason if self.symbol is None else f"{self.symbol}: {self.reason}"
 
 
+@jitable
+def _find_too_large(values: Float64Matrix) -> int:
+    """Return the first row of bars that holds a number too large to compute with, or -1."""
+    for row in range(len(values)):
+        for column in range(values.shape[1]):
+            if abs(values[row, column]) > LARGEST:
+                return row
+    return -1
+
+
+_first_too_large = entry_point(_find_too_large)
+
+
 def usable_history(
     series: Series, lookback: int, clean: bool = True, *, fill: bool = True, span_breaks: bool = False
 ) -> History:
@@ -90,9 +104,8 @@ def usable_history(
     history = recent_history(series, lookback, clean, fill=fill, span_breaks=span_breaks)
     if len(history.instants) < MIN_BARS:
         raise DataError(why_too_short(history, series.zone))
-    too_large = np.abs(history.values) > LARGEST
-    if too_large.any():
-        when = format_instant(history.instants[too_large.any(1).argmax()], series.zone)
+    if (row := _first_too_large(history.values)) >= 0:
+        when = format_instant(history.instants[row], series.zone)
         raise DataError(f"the bar at {when} holds a number above 1e100")
     return history
 

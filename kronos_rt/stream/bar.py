@@ -25,10 +25,10 @@ class Bar(NamedTuple):
 
 def fields_of(record: Any) -> Mapping[str, Any]:
     """Return a mapping of FIELDS, given one or a sequence in their order. Raises DataError for anything else."""
-    if isinstance(record, Mapping):
-        return record
     if isinstance(record, tuple | list) and len(PRICES) < len(record) <= len(FIELDS):
         return dict(zip(FIELDS, record, strict=False))
+    if isinstance(record, Mapping):
+        return record
     raise DataError(f"a bar is a mapping or a tuple of {', '.join(FIELDS)}, not {record!r:.80}")
 
 
@@ -48,6 +48,8 @@ def _number(name: str, value: Any) -> float | None:
     """Return a field as a number, or None where an optional field is left out or NaN."""
     if value is None:
         return None
+    if type(value) is float and 0 <= value <= LARGEST:  # Nearly every value is, and the checks below are slow.
+        return value
     # Exchanges send prices as strings, to keep their digits.
     is_numeric = isinstance(value, float | str | Real | Decimal) and not isinstance(value, bool)
     try:

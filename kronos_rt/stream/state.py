@@ -19,7 +19,7 @@ from kronos_rt.data.filler import is_filler
 from kronos_rt.data.hashing import series_key
 from kronos_rt.data.scaling import Statistics
 from kronos_rt.data.schedule import Schedule, infer_schedule, recent_timetable, timetable_instants
-from kronos_rt.data.screening import context_bars
+from kronos_rt.data.screening import CONTEXT_BARS, context_bars
 from kronos_rt.data.series import CLOSE, COLUMNS, PRICES, VOLUME, History, Series
 from kronos_rt.data.stamps import calendar_fields
 from kronos_rt.engine.job import Window
@@ -227,6 +227,8 @@ class SymbolState:
         series, count = self.series, len(self.series.instants)
         # A break may have made the history short, but `retract` or `split` can bring the bars before it back.
         first_wanted = max(count - self.rules.geometry.history, 0)
+        if first_wanted < CONTEXT_BARS + 2 * KEPT_MARGIN:  # This is the usual case, and the quickest to tell.
+            return self
         spare = first_wanted - context_bars(series.instants, first_wanted)
         if spare < 2 * KEPT_MARGIN:
             return self

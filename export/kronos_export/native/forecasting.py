@@ -1,7 +1,5 @@
 """A forecast in the library. Every number comes from a function that the Python runtime calls too."""
 
-import math
-
 import numpy as np
 from numba import carray, float32, int32
 
@@ -10,7 +8,6 @@ from kronos_export.native.model_file import ModelHeader
 from kronos_export.native.replaying import PassRunner, read_paths, run_rows
 from kronos_export.native.requests import Problem, Request
 from kronos_export.native.workspace import Workspace, copy_rows
-from kronos_kernels.api import NO_TOKEN
 from kronos_kernels.cpu.numba_internals import pointer_to, unpack
 from kronos_kernels.cpu.primitives import not_null
 from kronos_rt.data.compiled import jitable_with_views
@@ -21,7 +18,7 @@ from kronos_rt.data.stamps import FIELDS, write_calendar_fields
 from kronos_rt.data.visibility import best_lookback, visibility
 from kronos_rt.engine.job import is_greedy, kernel_settings
 from kronos_rt.engine.random_numbers import write_uniforms
-from kronos_rt.engine.rollout import queue_paths
+from kronos_rt.engine.rollout import count_failures, queue_paths
 from kronos_rt.model.config import BAR_WIDTH
 from kronos_rt.stream.renewal import write_window
 
@@ -39,18 +36,6 @@ def load_window(space: Workspace, times: np.ndarray, values: np.ndarray, stats_r
     copy_rows(space.window, values)
     write_calendar_fields(times, space.stamps[:rows])
     return write_window(space.window[:rows], stats_rows, space.mean, space.scale, space.bars[:rows], space.medians)[0]
-
-
-@jitable_with_views
-def _is_finite(bars: np.ndarray, tokens: np.ndarray) -> bool:
-    for path in range(bars.shape[0]):
-        for step in range(bars.shape[1]):
-            if tokens[path, step, 0] == NO_TOKEN or tokens[path, step, 1] == NO_TOKEN:
-                return False
-            for column in range(BAR_WIDTH):
-                if not math.isfinite(bars[path, step, column]):
-                    return False
-    return True
 
 
 @jitable_with_views
@@ -73,8 +58,9 @@ def sample_paths(request: Request, space: Workspace, slot: int, rows: int, last_
     queue_paths(PassRunner(request), (slot,), (rows,), future, carray(numbers, (1, paths, horizon, 2)), space.settings)  # type: ignore[arg-type]
 
     bars, tokens, rebuilt = read_paths(request, paths, horizon)
-    if not _is_finite(bars, tokens):
-        return Problem.NOT_FINITE
+    for path in range(paths):
+        if count_failures(tokens[path], bars[path]) != (0, 0):
+            return Problem.NOT_FINITE
     closes = space.window[:rows, CLOSE]
     if not_null(request.paths):
         out = carray(request.paths, (samples, horizon, BAR_WIDTH))

@@ -15,7 +15,7 @@ demo: .venv/installed
 
 # Two processes share two cores, so PyTorch and NumPy get one thread in each.
 test: .venv/dev-installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -26,7 +26,8 @@ lint: .venv/dev-installed
 
 # What is too slow for `make test`: every GPU kernel for every card, and the large shapes' exports.
 exhaustive: .venv/dev-installed .venv/triton-3.6
-	PATH="$(CURDIR)/$(BIN):$$PATH" KRONOS_RT_OLD_TRITON=$(CURDIR)/.venv/triton-3.6 $(BIN)/pytest -m exhaustive
+	PATH="$(CURDIR)/$(BIN):$$PATH" KRONOS_RT_OLD_TRITON=$(CURDIR)/.venv/triton-3.6 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -m exhaustive -n 2 --dist loadfile
 
 # These three install the built wheel in a temporary folder. docs/installing.md says what each one runs.
 wheel-check: .venv/dev-installed

@@ -265,4 +265,4 @@ class Runtime:
         made_up = Series("", DAY * np.arange(MIN_BARS), np.ones((len(COLUMNS), MIN_BARS)))
         history = forecast_history(made_up, replace(settings, auto_lookback=True))
         inputs = [make_input(made_up, history, DAY * (MIN_BARS + np.arange(settings.horizon)))]
-        Forecast(sample_paths(self.engine, inputs, settings), inputs, self.label, settings).notes  # noqa: B018
+        Forecast(sample_paths(self.engine, inputs, settings), inputs, self.label, settings).reliable  # noqa: B018

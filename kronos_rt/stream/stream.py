@@ -319,7 +319,7 @@ class Stream:
             self._cache.read(
                 {symbol: _first_rows(state.window, len(state.window.bars) - 1) for symbol, state in joining.items()}, {}
             )
-            self._advance(joining).notes  # noqa: B018 (it compiles the checks that a host's first look would wait for)
+            self._advance(joining).reliable  # noqa: B018 (this compiles the check, so that no host waits for it later)
 
     def _advance(self, changed: States, left_out: Sequence[LeftOut] = ()) -> Forecast:
         """Forecast from the `changed` states, and then make them the stream's."""

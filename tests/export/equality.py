@@ -91,9 +91,9 @@ def rollout_of_update(live, bars):
     """Update a stream, and return the rollout and the job behind its forecast."""
     calls, forecast = [], PrefixCache.forecast
 
-    def recorded(cache, symbols, *job):
-        rollout = forecast(cache, symbols, *job)
-        calls.append((rollout, ForecastJob(*job)))
+    def recorded(cache, windows, next_windows, *job):
+        rollout = forecast(cache, windows, next_windows, *job)
+        calls.append((rollout, ForecastJob(list(windows.values()), *job)))
         return rollout
 
     with mock.patch.object(PrefixCache, "forecast", recorded):

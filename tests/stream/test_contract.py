@@ -230,7 +230,7 @@ def test_a_long_halt_holds_the_window_and_not_the_filler(rt):
         forecast = live.update(bar["timestamp"], close, close, close, close, 0, 0)
     assert forecast.health["bars"][0] == before and len(live._states[None].series.instants) < 1300
     assert forecast.to_frame()["timestamp"][0] > coming[-1]["timestamp"]
-    assert "stale" in forecast.notes[0] and not forecast.reliable[0]
+    assert "stale" in forecast.health["reason"][0] and not forecast.reliable[0]
 
 
 def test_an_interrupt_at_any_line_leaves_the_stream_as_it_was(rt):

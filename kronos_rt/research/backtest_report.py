@@ -220,8 +220,9 @@ class Backtest:
         if math.isnan(results["annual_return"]):
             lines = {"Turnover": "{turnover:.2%} a bar, one way; costs {total_cost:.2%} in all".format(**results)}
         else:
+            returns = "{annual_return:.2%}, benchmark {annual_benchmark_return:.2%}".format(**results)
             lines = {
-                "Annual return": "{annual_return:.2%}, benchmark {annual_benchmark_return:.2%}".format(**results),
+                "Annual return": f"{returns} (not compounded)",
                 "Annual excess return": format_estimate(results["annual_excess_return"], ".2%"),
                 "Information ratio": format_estimate(results["information_ratio"], ".2f"),
                 "Turnover": "{turnover:.2%} a bar, one way; costs {annual_cost:.2%} a year".format(**results),

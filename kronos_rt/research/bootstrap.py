@@ -8,6 +8,7 @@ The same resamples serve every statistic, so the difference of two such arrays i
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from kronos_rt.research.metrics import correlation, pearson
 
 RESAMPLES = 1000
 MIN_BLOCKS = 5  # With fewer, an interval says more about the blocks than about the market.
+# Ten independent normal statistics need 1.43. Much more comes only from one with a very lopsided interval.
+_LARGEST_STRETCH = 1.6
 
 
 class Estimate(NamedTuple):
@@ -114,8 +117,8 @@ class Bootstrap:
         by_date = (opened - closed).cumsum().reshape(2, -1).sum(0)
         return by_date[self.date_of].astype(float)
 
-    def estimate(self, draws: np.ndarray) -> Estimate:
-        """Return a statistic's value and 95% interval from its `draws`."""
+    def estimate(self, draws: np.ndarray, stretch: float = 1.0) -> Estimate:
+        """Return a statistic's value and 95% interval from its `draws`. `stretch` multiplies the interval's width."""
         value, resampled = float(draws[0]), draws[1:][np.isfinite(draws[1:])]
         if self.dates < self.dates_needed or len(resampled) < 0.9 * RESAMPLES or not math.isfinite(value):
             return Estimate(value, math.nan, math.nan)
@@ -123,8 +126,24 @@ class Bootstrap:
         # variance is that of the Bartlett kernel. The factor is that kernel's fixed-b critical value, to first order,
         # divided by the normal distribution's 1.96.
         widening = 1 + 2.97 * self.block / self.dates / 1.96
-        low, high = value + widening * (np.quantile(resampled, [0.025, 0.975]) - value)
+        low, high = value + stretch * widening * (np.quantile(resampled, [0.025, 0.975]) - value)
         return Estimate(value, min(float(low), value), max(float(high), value))
+
+    def joint_stretch(self, statistics: Sequence[np.ndarray]) -> float:
+        """Return the `stretch` at which the intervals of several statistics' draws all hold together 95% of the time.
+
+        This is the max-t method. It allows for the statistics' correlation, so two that agree cost no more than one.
+        """
+        largest = np.zeros(RESAMPLES)
+        for draws in statistics:
+            errors = np.nan_to_num(draws[1:] - draws[0])
+            low, high = np.quantile(errors, [0.025, 0.975])
+            # Each error is measured against the shorter arm of its own interval, which is what gets stretched.
+            if (arm := min(-low, high)) > 0:
+                largest = np.maximum(largest, np.abs(errors) / arm)
+        critical = 1.96 * float(np.clip(np.quantile(largest, 0.95), 1.0, _LARGEST_STRETCH))
+        # As in Student's t, the widening for few blocks grows with the square of the critical value.
+        return critical / 1.96 * (1 + (critical**2 - 1.96**2) / 6 * self.block / self.dates)
 
 
 def _mean_ranks(order: np.ndarray, repeats: np.ndarray) -> np.ndarray:

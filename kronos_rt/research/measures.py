@@ -67,12 +67,7 @@ def compute_measures(scores: Scores, bootstrap: Bootstrap) -> tuple[list[Measure
 
     measures = [_compare(bootstrap, one, [name for name in one.draws if name not in models]) for one in statistics]
     measures.append(_coverage_against_claim(bootstrap, coverage))
-    if AGAINST not in models:
-        return measures, []
-    comparison = [_compare(bootstrap, one, [AGAINST], NO_DIFFERENCE) for one in statistics]
-    if all(math.isfinite(coverages[model][0]) for model in models):
-        comparison.append(_coverage_against_model(bootstrap, coverage))
-    return measures, comparison
+    return measures, _compare_models(bootstrap, statistics, coverage) if AGAINST in models else []
 
 
 def withhold(measures: list[Measure], verdict: str) -> list[Measure]:
@@ -134,12 +129,14 @@ def _error_statistics(scores: Scores, bootstrap: Bootstrap, models: list[str]) -
     yield _Statistic("crps", "CRPS", ".3%", crps, lower_is_better=True)
 
 
-def _compare(bootstrap: Bootstrap, statistic: _Statistic, rivals: list[str], undecided: str = NO_BETTER) -> Measure:
+def _compare(
+    bootstrap: Bootstrap, statistic: _Statistic, rivals: list[str], undecided: str = NO_BETTER, stretch: float = 1.0
+) -> Measure:
     """Compare the model with its `rivals`. It is better only if it is ahead of every one by more than chance."""
     draws, leads = statistic.draws, {}
     for rival in rivals:
         lead = draws[rival] - draws[MODEL] if statistic.lower_is_better else draws[MODEL] - draws[rival]
-        leads[rival] = bootstrap.estimate(lead)
+        leads[rival] = bootstrap.estimate(lead, stretch)
     if any(math.isnan(lead.low) for lead in leads.values()):
         verdict = TOO_FEW_DATES
     elif all(lead.low > 0 for lead in leads.values()):
@@ -169,8 +166,16 @@ def _coverage_against_claim(bootstrap: Bootstrap, coverage: _Statistic) -> Measu
     return Measure(coverage.name, coverage.title, coverage.format_spec, estimates, {}, verdict)
 
 
-def _coverage_against_model(bootstrap: Bootstrap, coverage: _Statistic) -> Measure:
-    """Compare two models' coverage. The one that is nearer to what the band claims is ahead."""
+def _compare_models(bootstrap: Bootstrap, statistics: list[_Statistic], coverage: _Statistic) -> list[Measure]:
+    """Compare the model with the second one. On coverage, the one that is nearer to what the band claims is ahead."""
     distances = {model: np.abs(coverage.draws[model] - REPORTED_BAND) for model in (MODEL, AGAINST)}
-    measure = _compare(bootstrap, coverage._replace(draws=distances, lower_is_better=True), [AGAINST], NO_DIFFERENCE)
-    return replace(measure, scores={model: bootstrap.estimate(coverage.draws[model]) for model in distances})
+    has_coverage = all(math.isfinite(draws[0]) for draws in distances.values())
+    if has_coverage:
+        statistics = [*statistics, coverage._replace(draws=distances, lower_is_better=True)]
+    # With a separate 95% interval for each of ten measures, two equal models would often seem to differ on one.
+    stretch = bootstrap.joint_stretch([one.draws[MODEL] - one.draws[AGAINST] for one in statistics])
+    measures = [_compare(bootstrap, one, [AGAINST], NO_DIFFERENCE, stretch) for one in statistics]
+    if has_coverage:
+        covered = {model: bootstrap.estimate(coverage.draws[model]) for model in distances}
+        measures[-1] = replace(measures[-1], scores=covered)
+    return measures

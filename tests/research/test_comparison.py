@@ -10,6 +10,7 @@ import kronos_rt
 from kronos_rt import OptionError
 from kronos_rt.model.checkpoint import random_checkpoint
 from kronos_rt.research import evaluate, shards
+from kronos_rt.research.bootstrap import Bootstrap
 from kronos_rt.research.scoring import paired
 from tests.oracle import TINY
 from tests.research.markets import SMALL, give_foresight, market
@@ -58,6 +59,17 @@ def test_pairing_resolves_what_a_lower_precision_costs(rt, tiny_folder):
     lead, score = crps.leads["against"], crps.scores["model"]
     assert 0 < lead.high - lead.low < (score.high - score.low) / 2
     assert f"{rt.name} (int8) against {rt.name} (float32)" in str(report)
+
+
+def test_equal_models_seldom_differ_on_any_of_ten_measures():
+    rng, bootstrap, separately, together = np.random.default_rng(0), Bootstrap(np.arange(100)), [], []
+    for _ in range(200):
+        leads = [bootstrap.mean(values) for values in rng.normal(size=(10, 100))]
+        for found, stretch in ((separately, 1.0), (together, bootstrap.joint_stretch(leads))):
+            intervals = [bootstrap.estimate(lead, stretch) for lead in leads]
+            found.append(any(one.low > 0 or one.high < 0 for one in intervals))
+    assert np.mean(separately) > 0.3
+    assert np.mean(together) < 0.08  # 5%, and two standard errors of 200 trials.
 
 
 def test_only_windows_that_both_models_forecast_are_kept():

@@ -18,4 +18,8 @@ run demo 400/24/10 --model demo --no-reference --seconds 3
 for shape in mini small base; do
   run "compat-$shape" 400/24/10 --interface compat --shape $shape --no-reference --seconds 3
   run "stream-$shape" 400/1/10 211/5/32/7 --interface stream --shape $shape --no-reference --seconds 3
+  run "stream-refreshed-$shape" 400/1/10 --interface stream --refresh --shape $shape --no-reference --seconds 3
 done
+run precisions 400/24/10 --precision float32,int16,int8 --no-reference
+run stream-tail --interface stream --precision float32,int8 --runs 10000 --no-reference --plot "$out/stream-tail.png"
+run stream-symbols --interface stream --symbols 1,20,100 --no-reference

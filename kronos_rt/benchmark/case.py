@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from kronos_rt.data.checks import whole_number
+from kronos_rt.data.series import MIN_BARS
 from kronos_rt.errors import OptionError
 
 
@@ -19,14 +21,14 @@ class Case(NamedTuple):
         """Return the case that `text` writes as lookback/horizon/samples[/series], for this `interface`.
 
         Raises:
-            OptionError: if the text is not three or four positive whole numbers.
+            OptionError: if the text is not three or four positive whole numbers, or the lookback is too short.
         """
         parts = text.split("/")
         if len(parts) not in (3, 4) or not all(part.isdecimal() and int(part) > 0 for part in parts):
             raise OptionError(f"a case is lookback/horizon/samples[/series], such as 400/24/10, not {text!r}")
         lookback, horizon, samples = map(int, parts[:3])
         series = int(parts[3]) if len(parts) == 4 else 1
-        return cls(lookback, horizon, samples, series, interface)
+        return cls(whole_number("lookback", lookback, MIN_BARS), horizon, samples, series, interface)
 
     def __str__(self) -> str:
         name = f"{self.lookback}/{self.horizon}/{self.samples}"

@@ -7,10 +7,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kronos_rt.benchmark.case import Case
+from kronos_rt.data.hashing import series_key
+from kronos_rt.data.series import CLOSE, Series
 from kronos_rt.engine.stages import Model, Stack
+from kronos_rt.stream.renewal import WindowPlan, compiled_plan_windows, window_geometry
 
 PHASES = ("encode", "prefill", "steps", "decode")
 _FLOAT_BYTES = 4
+_TRACED_BARS = 256  # The spacing of a stream's anchors is averaged over this many bars.
 
 
 class Work(NamedTuple):
@@ -20,7 +24,9 @@ class Work(NamedTuple):
     bytes: float  # read from memory
 
 
-def _blocks(model: Model, stack: Stack, series: int, paths: int, count: int, prefix_length: int, suffix: int) -> Work:
+def _blocks(
+    model: Model, stack: Stack, series: int, paths: int, count: float, prefix_length: float, suffix: int
+) -> Work:
     """A stack's blocks on `count` new positions of each path, after `prefix_length` shared ones and `suffix` more."""
     config = model.predictor if stack == "predictor" else model.tokenizer
     width, layers = config.d_model, len(model.caches(stack))
@@ -43,14 +49,40 @@ def _heads(model: Model, series: int, paths: int, prefix_length: int, suffix: in
     return Work(operations, _FLOAT_BYTES * (weights + cached_floats))
 
 
-def passes(model: Model, case: Case) -> Iterator[tuple[str, Work]]:
-    """Yield the phase and the work of each pass that `model` needs for `case`."""
+def rows_built_ahead(model: Model, case: Case, history: Series) -> float:
+    """Return the mean rows of its next window that an update of a stream builds, if it is never refreshed.
+
+    Args:
+        model: the model.
+        case: the size of the stream.
+        history: a symbol's bars. Their timetable decides how often the window is renewed.
+    """
+    geometry = window_geometry(case.lookback, model.context - case.horizon)
+    key = series_key(0 if history.symbol is None else history.symbol)
+    anchors = set()
+    for end in range(len(history.instants) - _TRACED_BARS, len(history.instants)):
+        bars = history.instants[:end], history.columns[CLOSE][:end]
+        plan = WindowPlan(*compiled_plan_windows(*bars, case.lookback, geometry.capacity, case.horizon, False, key))
+        anchors.add(plan.next_anchor)
+    spacing = (max(anchors) - min(anchors)) / (len(anchors) - 1)
+    # The last row of a window is the new bar of the update in which it takes over.
+    return (geometry.stats_rows + geometry.period - 1) / spacing
+
+
+def passes(model: Model, case: Case, rows_ahead: float = 0) -> Iterator[tuple[str, Work]]:
+    """Yield the phase and the work of each pass that `model` needs for `case`. `rows_ahead` is as for `floor`."""
     lookback, horizon, paths, series, interface = case
     context = model.context
 
     def history(stack: Stack, length: int) -> Work:
         new = 1 if interface == "stream" else length
-        return _blocks(model, stack, series, 1, new, length - new, 0)
+        work = _blocks(model, stack, series, 1, new, length - new, 0)
+        if not rows_ahead:
+            return work
+        # On average half of the next window is cached already. Its slice shares the reading of the weights.
+        ahead = _blocks(model, stack, series, 1, rows_ahead, (length - rows_ahead) / 2, 0)
+        weights = _blocks(model, stack, 0, 0, 0, 0, 0)
+        return Work(work.operations + ahead.operations, work.bytes + ahead.bytes - weights.bytes)
 
     yield "encode", history("encoder", lookback)
     yield "prefill", history("predictor", min(lookback, context))
@@ -76,7 +108,9 @@ def working_set(model: Model, case: Case) -> int:
     return int(max(sizes) if case.horizon > 1 else sum(sizes))
 
 
-def floor(model: Model, case: Case, operations_a_second: float, bytes_a_second: float) -> dict[str, float]:
+def floor(
+    model: Model, case: Case, operations_a_second: float, bytes_a_second: float, rows_ahead: float = 0
+) -> dict[str, float]:
     """Return the least seconds that each of `PHASES` can take.
 
     Args:
@@ -84,8 +118,9 @@ def floor(model: Model, case: Case, operations_a_second: float, bytes_a_second: 
         case: the size of the call.
         operations_a_second: the machine's peak rate of float32 arithmetic.
         bytes_a_second: its peak memory bandwidth.
+        rows_ahead: the rows of each symbol's next window that a stream's update builds too; 0 after a refresh.
     """
     seconds = dict.fromkeys(PHASES, 0.0)
-    for phase, work in passes(model, case):
+    for phase, work in passes(model, case, rows_ahead):
         seconds[phase] += max(work.operations / operations_a_second, work.bytes / bytes_a_second)
     return seconds

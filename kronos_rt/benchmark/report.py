@@ -1,19 +1,23 @@
-"""A benchmark's results as text and as a picture."""
+"""A benchmark's results as text."""
 
 import math
-import os
 from typing import Any
 
 import pandas as pd
 
 from kronos_rt.benchmark.floor import PHASES
-from kronos_rt.benchmark.suite import Report
-from kronos_rt.forecast.plot import save_picture
+from kronos_rt.benchmark.replay import FEWEST_CALLS
+from kronos_rt.benchmark.results import SETTINGS, CaseResult, Report
+from kronos_rt.data.messages import plural
+from kronos_rt.io.writers import printable
 
 _LEAST_NOISE = 0.05  # Two runs on one idle machine differ by about this much.
 
 
-def _ms(seconds: float) -> str:
+def milliseconds(seconds: float | None) -> str:
+    """Return `seconds` as a number of milliseconds with about three digits, or a dash for None."""
+    if seconds is None:
+        return "-"
     if seconds < 0.01:
         return f"{1000 * seconds:,.2f}"
     if seconds < 1:
@@ -22,56 +26,147 @@ def _ms(seconds: float) -> str:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    return pd.DataFrame(rows).fillna("").to_string(index=False)
+    """Return rows as aligned text. A column that is None in every row is left out."""
+    return pd.DataFrame(rows, dtype=object).dropna(axis="columns", how="all").map(_cell).to_string(index=False)
 
 
-def over_floor(result: dict[str, Any]) -> float:
-    """Return the median time of one case's `result`, divided by its floor."""
-    return result["p50"] / sum(result["floor"].values())
+def _cell(value: Any) -> str:
+    return "" if value is None else str(value)
+
+
+def over_floor(result: CaseResult) -> float:
+    """Return the median time that the calls of `result` took once they had begun, divided by its floor."""
+    return result["median_call"] / sum(result["floor"].values())
+
+
+def _tail(result: CaseResult, name: str) -> float | None:
+    """Return a percentile of the tail, if there were enough calls for it. Version 1 stored a p99 of any number."""
+    return result[name] if result["runs"] >= FEWEST_CALLS[name] else None
+
+
+def _swept(report: Report) -> list[str]:
+    return [key for key in ("precision", "threads") if len({result[key] for result in report["results"]}) > 1]
+
+
+def _setting(result: CaseResult, key: str) -> str:
+    """Return one of the `SETTINGS` of a result in words."""
+    value = result[key]
+    if key == "threads":
+        return plural(value, "thread")
+    if key == "rate":
+        return f"a rate of {value:g}" if value else "no rate"
+    if key == "refresh":
+        return "refresh()" if value else "no refresh()"
+    return value
+
+
+def names(report: Report) -> list[str]:
+    """Return a name for each result of `report`: its case, and the settings that the run swept."""
+    swept = _swept(report)
+    return [", ".join([result["case"], *(_setting(result, key) for key in swept)]) for result in report["results"]]
 
 
 def heading(report: Report) -> str:
-    """Return a line that names the model, the backend and the hardware of `report`."""
+    """Return a line that names the model, the backend and the hardware of `report`, and what its results share."""
+    first, swept = report["results"][0], _swept(report)
+    parts = [report["model"]]
+    if "precision" not in swept:
+        parts.append(first["precision"])
+    parts.append(f"backend {first['backend']}")
+    if first["device"] != "cpu":
+        parts.append(first["device"])
+    elif "threads" in swept:
+        parts.append(report["processor"])
+    else:
+        parts.append(f"{_setting(first, 'threads')} of {report['processor']}")
+    return printable(", ".join(parts))
+
+
+def conditions(report: Report) -> str:
+    """Return a line that says which bars `report` was timed on, how they arrived, and whether it refreshed."""
     first = report["results"][0]
-    where = f"{report['threads']} threads of {report['processor']}" if first["device"] == "cpu" else first["device"]
-    return f"{report['model']}, {report['precision']}, backend {first['backend']}, {where}"
+    line = f"The bars of {report['bars']}" if report["bars"] else "Random bars"
+    if first["rate"]:
+        line += f", {first['rate']:g} a second, each timed from when it was due."
+    else:
+        line += ", each call as soon as the host is free."
+    if first["refresh"]:
+        line += " The host calls refresh() between bars."
+    elif first["case"].startswith("stream"):
+        line += " The host never calls refresh()."
+    return printable(line)
 
 
-def _latency_row(result: dict[str, Any]) -> dict[str, Any]:
-    row = {"case": result["case"], "runs": result["runs"]}
-    for key in ("p50", "p99", "max"):
-        row[f"{key} ms"] = _ms(result[key])
-    row["floor ms"] = _ms(sum(result["floor"].values()))
-    row["over floor"] = f"{over_floor(result):.2f}x"
-    if reference := result.get("reference"):
-        row["reference ms"] = _ms(reference)
-        row["speed-up"] = f"{reference / result['p50']:,.0f}x"
-    row["forecasts/s"] = f"{result['forecasts_a_second']:,.2f}"
-    row["cold start s"] = f"{result['cold_start']:.1f}"
-    if result["peak_memory"]:
-        row["peak MB"] = result["peak_memory"] // 10**6
-    return row
+def _formatted(value: float | None, form: str) -> str | None:
+    return None if value is None else form.format(value)
 
 
-def _phase_row(result: dict[str, Any]) -> dict[str, Any]:
-    row = {"case": result["case"]}
-    for phase in PHASES:
-        row[phase] = f"{_ms(result['phases'][phase])} ({_ms(result['floor'][phase])})"
-    row["python"] = _ms(result["phases"]["python"])
-    row["GFLOP/s"] = round(result["operations_a_second"] / 1e9)
-    row["GB/s"] = round(result["bytes_a_second"] / 1e9)
-    return row
+def _latency_row(result: CaseResult) -> dict[str, Any]:
+    row = {"runs": result["runs"], "p50 ms": milliseconds(result["p50"])}
+    row |= {f"{name} ms": milliseconds(_tail(result, name)) for name in FEWEST_CALLS}
+    reference, refresh = result.get("reference"), result["mean_refresh"]
+    return row | {
+        "max ms": milliseconds(result["max"]),
+        "refresh ms": refresh and milliseconds(refresh),
+        "busy": _formatted(result["busy"], "{:.0%}"),
+        "KL": _formatted(result["kl"], "{:.1e}"),
+        "floor ms": milliseconds(sum(result["floor"].values())),
+        "over floor": f"{over_floor(result):.2f}x",
+        "reference ms": reference and milliseconds(reference),
+        "speed-up": reference and f"{reference / result['median_call']:,.0f}x",
+    }
+
+
+def _resource_row(result: CaseResult) -> dict[str, Any]:
+    return {
+        "forecasts/s": f"{result['forecasts_a_second']:,.2f}",
+        "open ms": result["open"] and milliseconds(result["open"]),
+        "cold start s": _formatted(result["cold_start"], "{:.1f}"),
+        "peak MB": result["peak_memory"] and result["peak_memory"] // 10**6,
+        "GFLOP/s": round(result["operations_a_second"] / 1e9),
+        "GB/s": round(result["bytes_a_second"] / 1e9),
+    }
+
+
+def _phase_row(result: CaseResult) -> dict[str, Any]:
+    phases, floor = result["phases"], result["floor"]
+    row = {phase: f"{milliseconds(phases[phase])} ({milliseconds(floor[phase])})" for phase in PHASES}
+    return row | {"python": milliseconds(phases["python"])}
+
+
+def _remarks(report: Report) -> list[str]:
+    results, remarks = report["results"], []
+    needs = [
+        f"{name} needs --runs {fewest}"
+        for name, fewest in FEWEST_CALLS.items()
+        if any(result["runs"] < fewest for result in results)
+    ]
+    if needs:
+        remarks.append(f"A dash stands for too few calls: {', and '.join(needs)}.")
+    if any(result["busy"] and result["busy"] >= 1 for result in results):
+        remarks.append("A host that is over 100% busy can't keep up: its latency grows for as long as the run lasts.")
+    if any(result["kl"] is not None for result in results):
+        remarks.append("KL is the mean divergence from float32, in nats. Only trained weights give a useful figure.")
+    return remarks
 
 
 def as_text(report: Report) -> str:
-    """Return `report` as a heading, a table of latencies and a table of phases."""
-    latencies = _table([_latency_row(result) for result in report["results"]])
-    phases = _table([_phase_row(result) for result in report["results"]])
-    legend = "Milliseconds in each phase (its float32 floor), and the ceilings measured beside it:"
-    return "\n\n".join([heading(report), latencies, legend, phases])
+    """Return `report` as a heading and tables of its latencies, its resources and its phases."""
+    named = list(zip(names(report), report["results"], strict=True))
+    latencies = _table([{"case": name} | _latency_row(result) for name, result in named])
+    resources = _table([{"case": name} | _resource_row(result) for name, result in named])
+    parts = [
+        f"{heading(report)}\n{conditions(report)}",
+        "\n".join([latencies, *_remarks(report)]),
+        f"Throughput, start-up, memory, and the machine's ceilings:\n{resources}",
+    ]
+    if report["results"][0]["phases"]:
+        phases = _table([{"case": name} | _phase_row(result) for name, result in named])
+        parts.append(f"Milliseconds in each phase (its float32 floor):\n{phases}")
+    return "\n\n".join(parts)
 
 
-def verdict(old: dict[str, Any], new: dict[str, Any]) -> str:
+def verdict(old: CaseResult, new: CaseResult) -> str:
     """Return, in words, how a case's median time has moved from the result `old` to the result `new`.
 
     It has moved if it did so by more than 5%, and by more than the spread of both runs together.
@@ -81,48 +176,42 @@ def verdict(old: dict[str, Any], new: dict[str, Any]) -> str:
     if abs(change) <= noise:
         return "within noise"
     direction = "slower" if change > 0 else "faster"
-    if abs(math.log(over_floor(new) / over_floor(old))) <= noise:  # The floor has moved by as much.
+    floor_change = math.log(sum(new["floor"].values()) / sum(old["floor"].values()))
+    # With and without refreshes, the floors differ because they count other work.
+    if abs(change - floor_change) <= noise and old["refresh"] == new["refresh"]:
         return f"{direction}, as is the machine"
     return direction
 
 
+def _differences(old: CaseResult, new: CaseResult) -> list[str]:
+    return [_setting(old, key) for key in SETTINGS if old[key] != new[key]]
+
+
+def _comparison_row(result: CaseResult, old: Report) -> dict[str, Any]:
+    """Compare a result with the one of the same case in `old` whose settings are most like its own."""
+    same_case = [earlier for earlier in old["results"] if earlier["case"] == result["case"]]
+    row = dict.fromkeys(("old ms", "new ms", "change", "verdict", "old p99", "new p99", "the old run had"))
+    row |= {"new ms": milliseconds(result["p50"]), "verdict": "new case"}
+    if not same_case:
+        return row
+    earlier = min(same_case, key=lambda earlier: len(_differences(earlier, result)))
+    if _tail(earlier, "p99") and _tail(result, "p99"):
+        row |= {"old p99": milliseconds(earlier["p99"]), "new p99": milliseconds(result["p99"])}
+    return row | {
+        "old ms": milliseconds(earlier["p50"]),
+        "change": f"{result['p50'] / earlier['p50'] - 1:+.1%}",
+        "verdict": verdict(earlier, result),
+        "the old run had": printable(", ".join(_differences(earlier, result))) or None,
+    }
+
+
 def comparison(old: Report, new: Report) -> str:
-    """Return a table of each case of the report `new` against the report `old`, and how their setups differ."""
-    before = {result["case"]: result for result in old["results"]}
-    rows = []
-    for result in new["results"]:
-        row = {"case": result["case"], "old ms": "", "new ms": _ms(result["p50"]), "change": "", "verdict": "new case"}
-        if earlier := before.get(result["case"]):
-            change = f"{result['p50'] / earlier['p50'] - 1:+.1%}"
-            row |= {"old ms": _ms(earlier["p50"]), "change": change, "verdict": verdict(earlier, result)}
-        rows.append(row)
-    differences = [key for key in ("model", "precision", "processor", "threads") if old.get(key) != new[key]]
-    notes = [f"The old run had another {key}: {old.get(key)!r}" for key in differences]
+    """Return a table of each result of the report `new` against the report `old`, and how their setups differ."""
+    rows = [{"case": name} | _comparison_row(one, old) for name, one in zip(names(new), new["results"], strict=True)]
+    others = {"model": "another model", "processor": "another processor", "bars": "other bars"}
+    notes = [
+        f"The old run had {words}: {old.get(key) or 'random'!r}"
+        for key, words in others.items()
+        if old.get(key) != new[key]
+    ]
     return "\n".join([_table(rows), *notes])
-
-
-def _bar_label(result: dict[str, Any]) -> str:
-    label = f"{_ms(result['p50'])} ms"
-    if "reference" in result:
-        label += f", {result['reference'] / result['p50']:,.0f}x the reference"
-    return label
-
-
-def plot(report: Report, path: str | os.PathLike[str]) -> None:
-    """Draw `report` to the file `path`: a bar for each case, cut into its phases, in units of its floor."""
-    from matplotlib.figure import Figure
-
-    results = report["results"]
-    figure = Figure(figsize=(9, 1.8 + 0.45 * len(results)), layout="constrained")
-    axes, rows, left = figure.subplots(), range(len(results)), [0.0] * len(results)
-    for phase in (*PHASES, "python"):
-        widths = [result["phases"][phase] / sum(result["phases"].values()) * over_floor(result) for result in results]
-        bars = axes.barh(rows, widths, 0.6, left=left, label=phase)
-        left = [before + width for before, width in zip(left, widths, strict=True)]
-    axes.bar_label(bars, [_bar_label(result) for result in results], padding=4)
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set_yticks(rows, [result["case"] for result in results])
-    axes.set(xlim=(0, 1.5 * max(1, *left)), ylim=(len(results) - 0.5, -0.5), xlabel="median time over the floor")
-    axes.set_title(heading(report), loc="left", parse_math=False)
-    figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    save_picture(figure, path)

@@ -1,9 +1,9 @@
-"""Run cases, each in a fresh process, and keep the results as JSON."""
+"""Run cases, each in a fresh process, and gather the results in a report."""
 
 import importlib.metadata
 import importlib.util
 import json
-import os
+import pickle
 import platform
 import subprocess
 import sys
@@ -12,21 +12,39 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import kronos_rt
-from kronos_rt.backends.opening import default_threads
+from kronos_rt.backends.native.folder import native_folder
+from kronos_rt.benchmark.accuracy import kl_from_float32
 from kronos_rt.benchmark.case import Case
-from kronos_rt.errors import BackendError, OptionError
-from kronos_rt.io.files import atomic, user_path
-from kronos_rt.io.versioned import StoredFormat
-from kronos_rt.model.checkpoint import load_checkpoint, random_checkpoint, save_checkpoint
+from kronos_rt.benchmark.feed import OwnBars
+from kronos_rt.benchmark.replay import Pace, Samples
+from kronos_rt.benchmark.results import FORMAT, FORMAT_NAME, CaseResult, Report
+from kronos_rt.data.messages import plural
+from kronos_rt.errors import BackendError, KronosError, OptionError
+from kronos_rt.model.checkpoint import Checkpoint, load_checkpoint, random_checkpoint, save_checkpoint
 from kronos_rt.model.config import PredictorConfig, TokenizerConfig
+from kronos_rt.runtime import load
 
-FORMAT_NAME = "kronos-rt bench"
-FORMAT = StoredFormat(1, OptionError)
 LONGEST_REFERENCE = 600  # seconds
-Report = dict[str, Any]
+
+
+class Trial(NamedTuple):
+    """One result to measure.
+
+    Attributes:
+        case: what to time.
+        swept: its `threads` and `precision`, where they are not the defaults.
+        own: the user's bars, or None for random ones.
+    """
+
+    case: Case
+    swept: dict[str, Any]
+    own: OwnBars | None = None
+
+    def __str__(self) -> str:
+        return ", ".join([str(self.case), *(f"{name} {value}" for name, value in self.swept.items())])
 
 
 def has_reference() -> bool:
@@ -37,8 +55,8 @@ def has_reference() -> bool:
 
 
 def _in_subprocess(timeout: float | None = None, **request: Any) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", "kronos_rt.benchmark.timing", json.dumps(request)]
-    process = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=timeout)
+    command = [sys.executable, "-P", "-m", "kronos_rt.benchmark.timing"]
+    process = subprocess.run(command, input=pickle.dumps(request), stdout=subprocess.PIPE, timeout=timeout)
     if process.returncode:
         raise BackendError(f"timing {request['case']} ended with status {process.returncode}")
     result = json.loads(process.stdout.splitlines()[-1])
@@ -86,98 +104,102 @@ def _saved_to(folder: str, options: dict[str, Any], shape: str | None) -> dict[s
     return {"model": folder, "max_context": checkpoint.context} | others
 
 
+def _reference_seconds(trial: Trial, result: CaseResult, scratch: Path, say: Callable[[str], None]) -> float | None:
+    say(f"timing the reference on {trial.case}, which can take minutes; --no-reference skips it")
+    # It gets random weights, because any of the same shape take as long, and it can't read an export's.
+    folder, (predictor, tokenizer, context) = str(scratch / "reference"), result["shape"]
+    save_checkpoint(random_checkpoint((PredictorConfig(**predictor), TokenizerConfig(**tokenizer))), folder)
+    try:
+        return time_reference(trial.case, folder, context, result["device"], result["threads"])
+    except (subprocess.TimeoutExpired, BackendError):
+        say(f"the reference did not finish {trial.case}: it ran out of memory, or past {LONGEST_REFERENCE} s")
+        return None
+
+
+def _kl(trial: Trial, options: dict[str, Any], original: Callable[[], Checkpoint] | None) -> float:
+    options = options | trial.swept
+    if original is None:
+        reduced, exact = load(**options), load(**options | {"precision": "float32"})
+    else:
+        checkpoint = original()
+        exact = load(checkpoint, backend="cpu")
+        # The library gives no logits. It runs the same kernels as backend `cpu`, which stands in for it.
+        is_library = native_folder(options["model"])
+        reduced = load(checkpoint, backend="cpu", **trial.swept) if is_library else load(**options)
+    return kl_from_float32(reduced, exact, trial.case, trial.own)
+
+
 def run(
-    cases: Sequence[Case],
+    trials: Sequence[Trial],
     options: dict[str, Any],
+    pace: Pace,
     shape: str | None = None,
     *,
-    seconds: float = 5,
-    runs: int = 3,
+    bars: str | None = None,
+    original: Callable[[], Checkpoint] | None = None,
     reference: bool = True,
     say: Callable[[str], None] = lambda line: None,
-) -> Report:
-    """Time each case in a fresh process.
+) -> tuple[Report, list[Samples]]:
+    """Time each trial in a fresh process.
 
     Args:
-        cases: what to time.
-        options: the options of `load`.
+        trials: what to time.
+        options: the options of `load` that they share. The model may also be a native export.
+        pace: how the calls are made.
         shape: the name of a model size. Random weights of that size then replace the model of `options`.
-        seconds: how long to time each case.
-        runs: the least number of calls for each case.
+        bars: the name of the user's bars, for the report.
+        original: if the model is an export, a function that returns the checkpoint that it came from.
         reference: whether to time the authors' implementation too, if it is installed.
-        say: it is called with a line of progress before each slow part.
+        say: it is called with a line of progress before each slow part, and with each note.
 
     Returns:
-        The report that `save` writes. Its times are in seconds.
+        The report, whose times are in seconds, and the raw samples of each of its results. A trial after the first
+        that fails has no result, and its error goes to `say`.
 
     Raises:
-        OptionError: if the model can't be loaded with these options, or can't run a case.
-        BackendError: if a case's process fails.
+        OptionError: if the model can't be loaded with these options, or can't run the first trial.
+        BackendError: if the first trial's process fails.
     """
-    name, results = f"{shape} (random weights)" if shape else options["model"], []
+    name = f"{shape} (random weights)" if shape else options["model"]
+    results: list[CaseResult] = []
+    timed, samples = [], []
+    references: dict[tuple[Case, int], float | None] = {}
     with tempfile.TemporaryDirectory(prefix="kronos-rt-bench.") as scratch:
-        if shape or any(case.interface == "compat" for case in cases):
+        if shape or any(trial.case.interface == "compat" for trial in trials):
             options = _saved_to(str(Path(scratch) / "model"), options, shape)
-        for case in cases:
-            say(f"timing {case}")
-            result = _in_subprocess(case=case, options=options, seconds=seconds, runs=runs, started=time.time())
-            predictor, tokenizer, context = result.pop("shape")
-            if reference and has_reference():
-                say(f"timing the reference on {case}, which can take minutes; --no-reference skips it")
-                # It gets random weights, because any of the same shape take as long, and it can't read a bundle's.
-                folder = str(Path(scratch) / "reference")
-                save_checkpoint(random_checkpoint((PredictorConfig(**predictor), TokenizerConfig(**tokenizer))), folder)
-                try:
-                    threads = options.get("threads")
-                    result["reference"] = time_reference(case, folder, context, result["device"], threads)
-                except (subprocess.TimeoutExpired, BackendError):
-                    say(f"the reference did not finish {case}: it ran out of memory, or past {LONGEST_REFERENCE} s")
+        for trial in trials:
+            say(f"timing {trial}")
+            request = {"case": trial.case, "options": options | trial.swept, "own": trial.own, "pace": pace}
+            try:
+                result = _in_subprocess(**request, started=time.time())
+            except KronosError as error:
+                if not results:
+                    raise
+                say(f"note: {error}")  # A sweep that outgrows the memory keeps what it has measured.
+                continue
+            if result["runs"] < pace.runs:
+                say(f"note: the bars ended after {plural(result['runs'], 'timed call')}")
+            key = trial.case, result["threads"]
+            if reference and has_reference() and key not in references:
+                references[key] = _reference_seconds(trial, result, Path(scratch), say)
+            if seconds := references.get(key):
+                result["reference"] = seconds
+            del result["shape"]
+            samples.append(result.pop("samples"))
             results.append(result)
-    return FORMAT.stamp(
-        {
-            "format": FORMAT_NAME,
-            "release": kronos_rt.__version__,
-            "model": name,
-            "precision": options.get("precision", "float32"),
-            "processor": _processor(),
-            "threads": options.get("threads") or default_threads(),
-            "results": results,
-        }
-    )
+            timed.append(trial)
 
-
-def save(report: Report, path: str | os.PathLike[str]) -> None:
-    """Write `report` to `path` as JSON, atomically."""
-    with atomic(path) as staged:
-        staged.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
-
-
-def read(path: str | os.PathLike[str]) -> Report:
-    """Return the report that `save` wrote to `path`.
-
-    Raises:
-        OptionError: if the file is damaged, is no report, or was written by a later release.
-        OSError: if it can't be read.
-    """
-    unusable = OptionError(f"{path} is damaged, or is not what `kronos-rt bench --output` writes")
-    try:
-        report = json.loads(user_path(path).read_bytes())
-    except ValueError:
-        raise unusable from None
-    if not isinstance(report, dict) or report.get("format") != FORMAT_NAME:
-        raise unusable
-    FORMAT.check(report, path)
-    if not _is_comparable(report):
-        raise unusable
-    return report
-
-
-def _is_comparable(report: Report) -> bool:
-    """Whether it has results, each with its case and with the positive times that a comparison divides by."""
-    try:
-        results = report["results"]
-        times = [result[key] for result in results for key in ("p25", "p50", "p75")]
-        floors = [sum(result["floor"].values()) for result in results]
-        return all(result["case"] for result in results) and min(times + floors) > 0
-    except (ValueError, TypeError, KeyError, AttributeError):
-        return False
+        # The errors are measured last, so that this process holds no model while another is timed.
+        errors: dict[tuple[str, int], float | None] = {}
+        for trial, result in zip(timed, results, strict=True):
+            kind = result["precision"], trial.case.lookback
+            if result["precision"] != "float32" and kind not in errors:
+                say(f"comparing {result['precision']} with float32")
+                try:
+                    errors[kind] = _kl(trial, options, original)
+                except KronosError as error:
+                    say(f"note: the error of {result['precision']} is not shown. {error}")
+                    errors[kind] = None
+            result["kl"] = errors.get(kind)
+    about = {"release": kronos_rt.__version__, "model": name, "processor": _processor(), "bars": bars}
+    return FORMAT.stamp({"format": FORMAT_NAME, **about, "results": results}), samples

@@ -1,26 +1,34 @@
 """Time one case. `main` does so in a process of its own, so that the start and the memory are the case's alone."""
 
 import json
-import math
+import pickle
 import sys
 import time
 from collections.abc import Callable
+from ctypes import byref, c_void_p
+from os import fsencode
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kronos_rt.backends.native.folder import native_folder
+from kronos_rt.backends.native.library import NativeModel
 from kronos_rt.backends.opening import default_threads
 from kronos_rt.benchmark import calls, floor
 from kronos_rt.benchmark.case import Case
+from kronos_rt.benchmark.feed import Feed, OwnBars, feed_for
+from kronos_rt.benchmark.replay import Pace, replay, summarise
 from kronos_rt.engine.buckets import PassName
 from kronos_rt.engine.core import Engine
+from kronos_rt.engine.stages import Model
 from kronos_rt.errors import KronosError, needs_extra
 from kronos_rt.runtime import load
+from kronos_rt.stream.renewal import LONGEST_PERIOD
 
-_ROUNDS = 5  # The ceilings are measured between the rounds of timing, since a shared machine's speed drifts.
+# The ceilings are measured this often both before and after the timing, since a shared machine's speed drifts.
+_PROBES = 3
 _LARGEST_PROBE = 512 << 20  # bytes
-_SHORT_CALL = 0.05  # seconds
 _GPU_PROBE_WIDTH, _GPU_PROBE_REPEATS = 4096, 20
 _PHASE_OF_PASS: dict[PassName, str] = {
     "encode": "encode",
@@ -55,7 +63,11 @@ def ceilings_of(engine: Engine, case: Case, threads: int | None) -> Callable[[],
     Raises:
         MissingExtraError: for a GPU, if PyTorch is not installed.
     """
-    size, device = min(floor.working_set(engine.model, case), _LARGEST_PROBE), _device(engine)
+    return _ceilings(engine.model, _device(engine), case, threads)
+
+
+def _ceilings(model: Model, device: str, case: Case, threads: int | None) -> Callable[[], tuple[float, float]]:
+    size = min(floor.working_set(model, case), _LARGEST_PROBE)
     if device == "cpu":
         from kronos_kernels.cpu.ceilings import Ceilings
 
@@ -76,23 +88,7 @@ def ceilings_of(engine: Engine, case: Case, threads: int | None) -> Callable[[],
     return lambda: (rate(lambda: square @ square, 2 * _GPU_PROBE_WIDTH**3), rate(data.sum, size))
 
 
-def _do_nothing() -> None:
-    pass
-
-
-def _repeat(call: calls.Call, seconds: float, least: int, between: calls.Call = _do_nothing) -> list[float]:
-    """Return the times of at least `least` calls over at least `seconds`. `between` runs untimed before each."""
-    times: list[float] = []
-    end = time.perf_counter() + seconds
-    while len(times) < least or time.perf_counter() < end:
-        between()
-        started = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - started)
-    return times
-
-
-def _phase_seconds(engine: Engine, call: calls.Call, seconds: float) -> dict[str, float]:
+def _phase_seconds(engine: Engine, workload: calls.Workload, pace: Pace) -> dict[str, float]:
     """Return a call's mean seconds in each phase, and outside them all as "python".
 
     The engine waits for the device after each pass here, so these calls don't count towards the latency.
@@ -102,8 +98,16 @@ def _phase_seconds(engine: Engine, call: calls.Call, seconds: float) -> dict[str
     def add(name: PassName, pass_seconds: float) -> None:
         totals[_PHASE_OF_PASS[name]] += pass_seconds
 
-    with engine.observed_by(add):
-        times = _repeat(call, seconds, 1)
+    def observed(prepared: calls.PreparedCall) -> calls.PreparedCall:
+        def call() -> None:
+            with engine.observed_by(add):
+                prepared.call()
+
+        return prepared._replace(call=call)
+
+    # A stream is followed for the life of one window, and its refreshes are not observed.
+    brief = Pace(0, LONGEST_PERIOD, None, pace.refresh) if workload.refresh else Pace(pace.seconds / 10, 1)
+    times = replay(workload._replace(calls=map(observed, workload.calls)), brief)["latency"]
     totals["python"] = sum(times) - sum(totals.values())
     return {phase: total / len(times) for phase, total in totals.items()}
 
@@ -115,74 +119,112 @@ def _predictor(package: Any, folder: str, context: int, device: str | None) -> A
     return package.KronosPredictor(model, tokenizer, device=device, max_context=context)
 
 
-def _open(case: Case, options: dict[str, Any]) -> tuple[Engine, calls.Call, calls.Call]:
-    """Load the model. Return its engine, the call to time, and what to do between calls."""
+class _Subject(NamedTuple):
+    """What is timed, and the seconds that its model took to open. The library has no `engine` that Python can see."""
+
+    workload: calls.Workload
+    model: Model
+    engine: Engine | None
+    open_seconds: float
+
+
+def _open_library(folder: Path, case: Case, threads: int, feed: Feed) -> _Subject:
+    model, handle = NativeModel(folder, threads), c_void_p()
+    # Python's wrapper hashes every file first, which a C host doesn't. So a second handle is opened for the time.
+    started = time.perf_counter()
+    model.check(model.library.kronos_model_open(fsencode(folder), threads, byref(handle)))
+    seconds = time.perf_counter() - started
+    model.library.kronos_model_close(handle)
+    return _Subject(calls.native_workload(model, case, feed), model.manifest.model, None, seconds)
+
+
+def _open_compat(case: Case, options: dict[str, Any], feed: Feed) -> _Subject:
+    with needs_extra("torch", "--interface compat"):
+        from kronos_rt import compat
+        from kronos_rt.backends.modules import engine_for
+
+    started = time.perf_counter()
+    predictor = _predictor(compat, options["model"], options["max_context"], options.get("device"))
+    engine = engine_for(predictor.model, predictor.tokenizer, predictor.max_context)
+    seconds = time.perf_counter() - started
+    return _Subject(calls.repeated(calls.predictor_call(predictor, case, feed), feed), engine.model, engine, seconds)
+
+
+def _open(case: Case, options: dict[str, Any], feed: Feed) -> _Subject:
     if case.interface == "compat":
-        with needs_extra("torch", "--interface compat"):
-            from kronos_rt import compat
-            from kronos_rt.backends.modules import engine_for
-
-        predictor = _predictor(compat, options["model"], options["max_context"], options.get("device"))
-        engine = engine_for(predictor.model, predictor.tokenizer, predictor.max_context)
-        return engine, calls.predictor_call(predictor, case), _do_nothing
+        return _open_compat(case, options, feed)
+    if folder := native_folder(options["model"]):
+        return _open_library(folder, case, options.get("threads") or default_threads(), feed)
+    started = time.perf_counter()
     runtime = load(**options)
+    seconds = time.perf_counter() - started
     if case.interface == "stream":
-        update, between = calls.stream_calls(runtime, case)
-        return runtime.engine, update, between
-    return runtime.engine, calls.forecast_call(runtime, case), _do_nothing
+        workload = calls.stream_workload(runtime, case, feed)
+    else:
+        workload = calls.repeated(calls.forecast_call(runtime, case, feed), feed)
+    return _Subject(workload, runtime.engine.model, runtime.engine, seconds)
 
 
-def measure(case: Case, options: dict[str, Any], seconds: float, runs: int, started: float) -> dict[str, Any]:
+def measure(
+    case: Case, options: dict[str, Any], pace: Pace, started: float, own: OwnBars | None = None
+) -> dict[str, Any]:
     """Time a case in this process.
 
     Args:
         case: what to time.
-        options: the options of `load`.
-        seconds: how long to time it.
-        runs: the least number of calls.
+        options: the options of `load`. The model may also be a native export.
+        pace: how the calls are made.
         started: when this process was launched, by `time.time`.
+        own: the user's bars, or None for random ones.
 
     Returns:
-        One entry of a report's results. It also has the model's "shape", with which the reference can be timed.
+        One entry of a report's results. It also has the raw "samples", and the model's "shape", with which the
+        reference can be timed.
 
     Raises:
         KronosError: if the model can't be loaded, or can't run the case.
     """
-    engine, call, between = _open(case, options)
-    call()
-    cold_start, memory = time.time() - started, resident_memory()
+    feed = feed_for(case, own)
+    workload, model, engine, open_seconds = _open(case, options, feed)
+    next(workload.calls).call()
+    # Around the library, the start and the memory of this process are those of Python, and not of a host.
+    cold_start, memory = (time.time() - started, resident_memory()) if engine else (None, None)
+    device = _device(engine) if engine else "cpu"
+    measure_ceilings = _ceilings(model, device, case, options.get("threads"))
 
-    measure_ceilings = ceilings_of(engine, case, options.get("threads"))
-    ceilings = [measure_ceilings()]
-    times: list[float] = []
-    while len(times) < runs or (len(ceilings) <= _ROUNDS and sum(times) < seconds):
-        if not times or times[-1] < _SHORT_CALL:
-            # Measuring the ceilings has emptied the processor's caches, which matters only to a short call.
-            between()
-            call()
-        times += _repeat(call, seconds / _ROUNDS, math.ceil(runs / _ROUNDS), between)
+    def probe() -> list[tuple[float, float]]:
         time.sleep(0.01)  # This lets our worker threads stop spinning.
-        ceilings.append(measure_ceilings())
-    operations, bandwidth = np.median(ceilings, axis=0).tolist()
+        return [measure_ceilings() for _ in range(_PROBES)]
 
-    # A stream gets one update only, because a later one might have to refresh, and that would count in its phases.
-    between()
-    phases = _phase_seconds(engine, call, 0 if case.interface == "stream" else seconds / 10)
-    percentiles = {"p25": 25, "p50": 50, "p75": 75, "p99": 99, "max": 100}
-    model = engine.model
+    ceilings = probe()
+    # The probes have emptied the processor's caches, and a host that refreshes has to catch up with the history.
+    replay(workload, Pace(0, 1, None, pace.refresh))
+    phases = _phase_seconds(engine, workload, pace) if engine else None
+    samples = replay(workload, pace)
+    operations, bandwidth = np.median(ceilings + probe(), axis=0).tolist()
+
+    is_plain_stream = case.interface == "stream" and not pace.refresh
+    rows_ahead = floor.rows_built_ahead(model, case, feed.histories[0]) if is_plain_stream else 0
+    # Some of the user's symbols may have no bar at a timestamp.
+    usual = case._replace(series=round(np.median(samples["symbols"])))
+    backend, precision = engine.backend if engine else "native", options.get("precision", "float32")
+    if precision == "float16" and backend in ("cpu", "torch"):  # They stand in for `triton` in float32.
+        precision = "float32"
     return {
         "case": str(case),
-        "backend": engine.backend,
-        "device": _device(engine),
-        "runs": len(times),
-        **{name: np.percentile(times, percent) for name, percent in percentiles.items()},
-        "forecasts_a_second": case.series / float(np.mean(times)),
+        "backend": backend,
+        "device": device,
+        "precision": precision,
+        "threads": options.get("threads") or default_threads(),
+        **summarise(samples, pace),
         "phases": phases,
-        "floor": floor.floor(model, case, operations, bandwidth),
+        "floor": floor.floor(model, usual, operations, bandwidth, rows_ahead),
         "operations_a_second": operations,
         "bytes_a_second": bandwidth,
         "peak_memory": memory,
+        "open": open_seconds,
         "cold_start": cold_start,
+        "samples": samples,
         "shape": [vars(model.predictor), vars(model.tokenizer), model.context],
     }
 
@@ -200,14 +242,14 @@ def measure_reference(case: Case, folder: str, context: int, device: str, thread
     predictor = _predictor(reference, folder, context, device)
     warm_up = calls.predictor_call(predictor, case._replace(horizon=1, samples=1, series=1))
     warm_up()
-    times = _repeat(calls.predictor_call(predictor, case), seconds=3, least=1)
+    feed = feed_for(case)
+    times = replay(calls.repeated(calls.predictor_call(predictor, case, feed), feed), Pace(3, 1))["latency"]
     return {"reference": float(np.median(times))}
 
 
 def main() -> None:
-    """Run the JSON request in the first argument, and print its result, or our error, as one line of JSON."""
-    request = json.loads(sys.argv[1])
-    request["case"] = Case(*request["case"])
+    """Run the request that `suite` sends on standard input, and print its result, or our error, as a line of JSON."""
+    request = pickle.load(sys.stdin.buffer)
     function = measure_reference if "folder" in request else measure
     try:
         print(json.dumps(function(**request)))

@@ -36,4 +36,4 @@ def test_evaluate(bars_file):
 def test_bench(tmp_path):
     results = tmp_path / "bench.json"
     printed = run_command("bench", "64/3/4", "--model", "demo", "--seconds", 0, "--output", results).stdout
-    assert "64/3/4" in printed and json.loads(results.read_text(encoding="utf-8"))["version"] == 1
+    assert "64/3/4" in printed and json.loads(results.read_text(encoding="utf-8"))["results"][0]["p50"] > 0

@@ -25,9 +25,9 @@ def plot(report: Report, samples: Sequence[Samples], path: str | os.PathLike[str
     results, labels = report["results"], names(report)
     heights = max(4, 0.25 * len(results)), 1.2 + 0.35 * len(results)
     figure = Figure(figsize=(11, sum(heights) + 0.6), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=heights)
-    _draw_distribution(above.subplots(), samples, labels)
-    _draw_phases(below.subplots(), results, labels)
+    grid = figure.add_gridspec(2, 1, height_ratios=heights)
+    _draw_distribution(figure.add_subfigure(grid[0]).subplots(), samples, labels)
+    _draw_phases(figure.add_subfigure(grid[1]).subplots(), results, labels)
     title = f"{heading(report)}\n{conditions(report)}"
     figure.suptitle(title, x=0.01, ha="left", size="medium", family=fonts_for(title), parse_math=False)
     save_picture(figure, path)

@@ -119,7 +119,9 @@ def _reference_seconds(trial: Trial, result: CaseResult, scratch: Path, say: Cal
 def _kl(trial: Trial, options: dict[str, Any], original: Callable[[], Checkpoint] | None) -> float:
     options = options | trial.swept
     if original is None:
-        reduced, exact = load(**options), load(**options | {"precision": "float32"})
+        reduced = load(**options)
+        options["precision"] = "float32"
+        exact = load(**options)
     else:
         checkpoint = original()
         exact = load(checkpoint, backend="cpu")
@@ -169,9 +171,10 @@ def run(
             options = _saved_to(str(Path(scratch) / "model"), options, shape)
         for trial in trials:
             say(f"timing {trial}")
-            request = {"case": trial.case, "options": options | trial.swept, "own": trial.own, "pace": pace}
             try:
-                result = _in_subprocess(**request, started=time.time())
+                result = _in_subprocess(
+                    case=trial.case, options=options | trial.swept, pace=pace, started=time.time(), own=trial.own
+                )
             except KronosError as error:
                 if not results:
                     raise

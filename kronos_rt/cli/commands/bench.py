@@ -104,8 +104,8 @@ def _check(args: argparse.Namespace) -> None:
     check_outputs([args.output, args.latencies], [args.plot], [args.compare, args.bars])
 
 
-def _export(args: argparse.Namespace) -> "tuple[str, Callable[[], Checkpoint]] | None":
-    """If the model is an export, return its precision and a function that finds its checkpoint."""
+def _export(args: argparse.Namespace) -> "tuple[str, Callable[[], Checkpoint]] | tuple[None, None]":
+    """If the model is an export, return its precision and a function that finds its checkpoint; or else two Nones."""
     from kronos_export.provenance import bundle_folder, exported_from
     from kronos_rt.backends.bundle import manifest as bundle
     from kronos_rt.backends.native import folder as native
@@ -120,7 +120,7 @@ def _export(args: argparse.Namespace) -> "tuple[str, Callable[[], Checkpoint]] |
     elif args.against:
         raise OptionError("--against is only for a bundle or a native export")
     else:
-        return None
+        return None, None
     if args.interface == "compat":
         raise OptionError(f"{args.model} is an export, and --interface compat needs a checkpoint")
     if args.precision and args.precision != [manifest.precision]:
@@ -128,14 +128,15 @@ def _export(args: argparse.Namespace) -> "tuple[str, Callable[[], Checkpoint]] |
     return manifest.precision, partial(exported_from, folder, manifest, args.against, None)
 
 
-def _trials(args: argparse.Namespace, precisions: list[str] | None, table: "Table | None") -> "list[Trial]":
-    """Return every combination of the cases and the swept options."""
+def _trials(args: argparse.Namespace, exported_in: str | None, table: "Table | None") -> "list[Trial]":
+    """Return every combination of the cases and the swept options. An export has only the precision `exported_in`."""
     from kronos_rt.benchmark.case import Case
     from kronos_rt.benchmark.feed import choose_bars
     from kronos_rt.benchmark.suite import Trial
     from kronos_rt.data.messages import plural
 
     trials = []
+    sweep = list(itertools.product(args.threads or [None], args.precision or [exported_in]))
     for text in args.cases or ["400/1/10" if args.interface == "stream" else "400/24/10"]:
         case, has_series = Case.parse(text, args.interface), text.count("/") == 3
         if has_series and args.symbols:
@@ -150,7 +151,7 @@ def _trials(args: argparse.Namespace, precisions: list[str] | None, table: "Tabl
                 say(f"note: {text} leaves out {plural(left_out, 'symbol')} with too few usable bars")
             if max(counts) > usable:
                 say(f"note: the bars have {plural(usable, 'symbol')}, so copies make up the {max(counts):,}")
-        for count, threads, precision in itertools.product(counts, args.threads or [None], precisions or [None]):
+        for count, (threads, precision) in itertools.product(counts, sweep):
             swept = {name: value for name, value in (("threads", threads), ("precision", precision)) if value}
             trials.append(Trial(case._replace(series=count), swept, own and own.with_symbols(count)))
     return trials
@@ -165,18 +166,19 @@ def run(args: argparse.Namespace) -> None:
 
     _check(args)
     earlier = results.read(args.compare) if args.compare else None
-    export, table = _export(args), None
+    exported_in, original = _export(args)
+    table = None
     if args.bars:
         table = read_table(options.source(args.bars), options.read_options(args))
         log_notes(table, args.bars)
-    trials = _trials(args, [export[0]] if export else args.precision, table)
+    trials = _trials(args, exported_in, table)
     measured, samples = suite.run(
         trials,
         options.given(args, "model", "tokenizer", "revision", "backend", "device", "max_context"),
         Pace(args.seconds, args.runs, args.rate, args.refresh),
         None if args.model else args.shape or "small",
         bars=args.bars and Path(args.bars).name,
-        original=export[1] if export else None,
+        original=original,
         reference=args.reference,
         say=lambda line: say(with_flags(line, args)),
     )

@@ -274,6 +274,18 @@ def test_a_missing_compiler_is_named(tiny, tmp_path, monkeypatch):
         kronos_export.export(tiny, tmp_path / "new", format="native")
 
 
+def test_bench_times_the_library(folder, tmp_path, capsys):
+    command = ["bench", "64/2/3/2", "--model", str(folder), "--threads", "1", "--seconds", "0", "--no-reference"]
+    files = ["--output", str(tmp_path / "bench.json"), "--plot", str(tmp_path / "bench.png")]
+    for interface in (["--interface", "forecast"], ["--interface", "stream", "--refresh"]):
+        assert main([*command, *interface, *files]) == 0
+        (result,) = json.loads((tmp_path / "bench.json").read_text())["results"]
+        assert (result["backend"], result["runs"], result["refresh"]) == ("native", 3, "--refresh" in interface)
+        assert result["open"] > 0 and min(result["floor"].values()) > 0 and "open ms" in capsys.readouterr().out
+    for option, message in (("--precision=int8", "was exported in float32"), ("--backend=cpu", "takes no --backend")):
+        assert main([*command, option]) == 2 and message in capsys.readouterr().err
+
+
 @pytest.mark.exhaustive
 def test_the_example_host_builds_outside_the_checkout_and_prints_pythons_forecast(folder, rt, tmp_path):
     source = shutil.copytree(EXAMPLE, tmp_path / "example")

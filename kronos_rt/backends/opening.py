@@ -11,8 +11,10 @@ from pathlib import Path
 from kronos_rt.backends import driver
 from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST
 from kronos_rt.backends.native import LIBRARY as NATIVE_LIBRARY
+from kronos_rt.engine.compare import compare, random_window
 from kronos_rt.engine.core import Engine
 from kronos_rt.engine.forward import Forward
+from kronos_rt.engine.stages import Stages
 from kronos_rt.errors import BackendError, MissingExtraError, OptionError, needs_extra
 from kronos_rt.model.checkpoint import Checkpoint, check_context, load_checkpoint
 from kronos_rt.model.sources import Source, local_folder
@@ -23,6 +25,8 @@ MAX_THREADS = 256
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # A step is some 60 calls, and all threads meet after each one, so more threads than this gain little.
 MOST_DEFAULT_THREADS = 16
+# The forecast on which a reduced precision is checked.
+_CHECK_LOOKBACK, _CHECK_HORIZON, _CHECK_PATHS = 96, 8, 16
 
 log = logging.getLogger("kronos_rt")
 
@@ -65,7 +69,8 @@ def open_engine(
         The engine. Its `backend` tells which one was chosen.
 
     Raises:
-        OptionError: for an option that is out of range or doesn't suit the backend.
+        OptionError: for an option that is out of range or doesn't suit the backend, or for "int16" or "int8" if it
+            would damage this model's forecasts.
         ModelError: if the model can't be had or read.
         BackendError: if the backend can't run here. A MissingExtraError gives the command that installs it.
     """
@@ -153,4 +158,20 @@ def _open_cpu(checkpoint: Checkpoint, device: str, threads: int, precision: str)
         from kronos_kernels.cpu import CpuKernels
     except ImportError as error:  # Numba or llvmlite is missing, or is of a version that is not supported.
         raise BackendError(f"backend 'cpu' can't start: {error}") from error
-    return Engine(Forward(checkpoint, CpuKernels(threads, precision)), "cpu")
+    forward = Forward(checkpoint, CpuKernels(threads, precision))
+    if precision != "float32":
+        _require_accurate(forward, forward.on_kernels(checkpoint, CpuKernels(threads)), precision)
+    return Engine(forward, "cpu")
+
+
+def _require_accurate(reduced: Stages, exact: Stages, precision: str) -> None:
+    """Raise an OptionError unless a short forecast in this `precision` is within its limits of float32's."""
+    context = exact.model.context
+    horizon = min(_CHECK_HORIZON, max(context // 2, 1))
+    window = random_window(min(_CHECK_LOOKBACK, max(context - horizon, 1)), horizon)
+    engine, oracle = Engine(reduced, "cpu"), Engine(exact, "cpu")
+    if failures := compare(engine, oracle, window, horizon=horizon, paths=_CHECK_PATHS, precision=precision).failures:
+        raise OptionError(
+            f"precision {precision!r} would damage the forecasts of {exact.model.name}: against float32, "
+            f"{', and '.join(failures)}. Use {'int16 or ' if precision == 'int8' else ''}float32."
+        )

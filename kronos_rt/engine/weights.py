@@ -61,13 +61,16 @@ class WeightPacker:
     def __init__(self, kernels: Operations, tensors: Mapping[str, np.ndarray], exact: bool = False) -> None:
         self.kernels, self.tensors, self.exact = kernels, tensors, exact
 
-    def matrix(self, scales: dict[str, float] | str, norm: str | None = None, gated: bool = False) -> Matrix:
+    def matrix(
+        self, scales: dict[str, float] | str, norm: str | None = None, gated: bool = False, exact: bool = False
+    ) -> Matrix:
         """Return one or several linear layers as one matrix.
 
         Args:
             scales: a layer's name, or the names of layers to stack, each with the factor to multiply it by.
             norm: the name of the norm before them, whose gain is folded into the matrix.
             gated: whether the layers are the gate and the up projection of SwiGLU.
+            exact: whether this matrix stays float32 even if the others don't.
         """
         scales = {scales: 1.0} if isinstance(scales, str) else scales
 
@@ -80,7 +83,7 @@ class WeightPacker:
             weight *= self.tensors[f"{norm}.weight"]
         first_layer = next(iter(scales))
         bias = stacked("bias") if f"{first_layer}.bias" in self.tensors else None
-        return self.kernels.matrix(weight, bias, gated=gated, exact=self.exact)
+        return self.kernels.matrix(weight, bias, gated=gated, exact=exact or self.exact)
 
     def blocks(self, stack: str, count: int, head_size: int) -> list[BlockWeights]:
         """Return the first `count` blocks under the name `stack`, whose heads have `head_size`."""
@@ -130,14 +133,14 @@ def _fine_head(packer: WeightPacker, config: PredictorConfig) -> FineHead:
         queries=packer.table("embedding.emb_s1", tensors[f"{q}.weight"], tensors[f"{q}.bias"] * scale, scale),
         kv=packer.matrix({k: 1, v: 1}, "norm"),
         out=packer.matrix(out),
-        logits=packer.matrix("head.proj_s2", "dep_layer.norm"),
+        logits=packer.matrix("head.proj_s2", "dep_layer.norm", exact=True),
     )
 
 
 def pack_weights(checkpoint: Checkpoint, order: TokenOrder, kernels: Operations) -> Weights:
     """Return the weights of `checkpoint` and its token `order`, folded and packed for `kernels`.
 
-    A full device raises MemoryError.
+    The encoder and the heads stay float32 in every precision. A full device raises MemoryError.
     """
     config, tokenizer = checkpoint.predictor_config, checkpoint.tokenizer_config
     predictor = WeightPacker(kernels, checkpoint.predictor)
@@ -152,11 +155,11 @@ def pack_weights(checkpoint: Checkpoint, order: TokenOrder, kernels: Operations)
         embedding=_embedding(predictor, config),
         predictor=predictor.blocks("transformer", config.n_layers, config.d_model // config.n_heads),
         final_gain=kernels.constant(checkpoint.predictor["norm.weight"]),
-        coarse_logits=predictor.matrix("head.proj_s1"),
+        coarse_logits=predictor.matrix("head.proj_s1", exact=True),
         fine=_fine_head(predictor, config),
         coarse_order=kernels.constant(order.coarse),
         fine_order=kernels.constant(order.fine),
-        bits_in=kernels.matrix(bits_in, checkpoint.tokenizer["post_quant_embed.bias"]),
+        bits_in=kernels.matrix(bits_in, checkpoint.tokenizer["post_quant_embed.bias"], exact=True),
         decoder=decoder.blocks("decoder", tokenizer.n_dec_layers - 1, tokenizer_head_size),
-        bars_out=decoder.matrix("head"),
+        bars_out=decoder.matrix("head", exact=True),
     )

@@ -199,6 +199,10 @@ CASES = {
     "buffer-broadcast": partial(take_and_put, source_paths=1, paths=3, count=1, width=52, dtype=np.float32),
 }
 
+# Rounding to a step of s errs by s / sqrt(12). For sums of order 3 to 30, these are some five deviations of that.
+INTEGER_TOLERANCES = {"int16": 2e-3, "int8": 8e-2}
+CACHE_TOLERANCE = 5e-3  # Float16 keeps 11 bits of each key and value.
+
 # Kronos-small's shapes at lookback 400 and 10 paths.
 BENCHMARKS = {
     "qkv-10-rows": partial(linear, rows=(1, 10, 1), inputs=512, outputs=1536, norm=True),

@@ -12,7 +12,7 @@ import pytest
 
 from kronos_kernels.cpu import CpuKernels
 from kronos_kernels.reference import ReferenceKernels
-from tests.kernels.cases import CASES, assert_matches, evaluate
+from tests.kernels.cases import CACHE_TOLERANCE, CASES, INTEGER_TOLERANCES, assert_matches, evaluate
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,10 @@ real = JITCPUCodegen.magic_tuple
 JITCPUCodegen.magic_tuple = lambda self: (*real(self)[:2], real(self)[2] + sys.argv[1])
 from kronos_kernels.cpu import CpuKernels, vector
 results = {name: evaluate(CpuKernels(2), case) for name, case in CASES.items()}
-rounded = [evaluate(CpuKernels(2, precision), CASES["linear-swiglu"]) for precision in ("int16", "int8")]
+rounded = {
+    (precision, name): evaluate(CpuKernels(2, precision), CASES[name])
+    for precision, name in [("int16", "linear-swiglu"), ("int16", "attention-52"), ("int8", "linear-swiglu")]
+}
 pickle.dump((vector.LANES, results, rounded), sys.stdout.buffer)
 """
 
@@ -64,8 +67,10 @@ def test_other_vector_widths(lanes):
     assert width == lanes
     for name, case in CASES.items():
         assert_matches(results[name], evaluate(ReferenceKernels(), case))
-    for result, precision in zip(rounded, ("int16", "int8"), strict=True):
-        assert_matches(result, evaluate(CpuKernels(2, precision), CASES["linear-swiglu"]), tolerance=1e-3)
+    # These CPUs can't multiply bytes, or keep other caches, so each rounds in its own way.
+    for (precision, name), result in rounded.items():
+        tolerance = CACHE_TOLERANCE if name == "attention-52" else INTEGER_TOLERANCES[precision]
+        assert_matches(result, evaluate(ReferenceKernels(), CASES[name]), tolerance)
 
 
 def test_compiled_code_is_cached_on_disk(kernels):
@@ -84,6 +89,40 @@ def test_the_products_loops_stay_rolled():
     fresh.compile((floats, int64, int64, floats, int64, floats, int64, boolean, floats))
     (code,) = fresh.inspect_llvm().values()
     assert len(re.findall(r"call .*@llvm\.fmuladd", code)) == sum(2 * rows for rows in range(1, TILE + 1))
+
+
+ASSEMBLY = """
+import sys
+from llvmlite import binding
+from numba.core.codegen import JITCPUCodegen
+
+# The product is written for the target in argv. Only LLVM sees the result, so this CPU need not be able to run it.
+triple, cpu, features = sys.argv[1:]
+JITCPUCodegen.magic_tuple = lambda self: (triple, cpu, features)
+from llvmlite import ir
+from kronos_kernels.cpu import product
+
+count, bytes_ = ir.IntType(64), ir.IntType(8).as_pointer()
+kinds = [bytes_, count, bytes_, count, ir.FloatType().as_pointer(), count, ir.IntType(1), bytes_, count]
+function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), kinds), "tile")
+builder = ir.IRBuilder(function.append_basic_block())
+product._emit_tile(builder, 3, product._TileOperands(*function.args))
+builder.ret_void()
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, features=features)
+print(product.MULTIPLIES_BYTES, machine.emit_assembly(binding.parse_assembly(str(function.module))))
+"""
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the targets are x86")
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("alderlake", "+avx,+avx2,+avxvnni"), ("cascadelake", "+avx512f,+avx512vnni")]
+)
+def test_bytes_are_multiplied_by_one_instruction(cpu, features):
+    command = [sys.executable, "-c", ASSEMBLY, "x86_64-unknown-linux-gnu", cpu, features]
+    code = subprocess.check_output(command, text=True)
+    assert code.startswith("True") and code.count("vpdpbusd") == 3 * 2
 
 
 def test_a_paths_cache_is_not_padded_to_a_panel(kernels):

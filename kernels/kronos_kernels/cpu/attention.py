@@ -6,6 +6,8 @@ A cache is [slots, heads, paths, entry]. An entry holds keys as [capacity / PANE
 [size / PANEL, capacity, PANEL], so that both are panels for `multiply`. In a cache that follows a shared prefix, the
 keys are [capacity, size] instead. A path has few keys there and each meets few queries, so panels would gain little,
 while writing one key across a panel would dirty all of its cache lines.
+
+A cache holds float32 or float16, and each kernel is compiled for both.
 """
 
 import math
@@ -14,10 +16,11 @@ from typing import NamedTuple
 from numba import float32
 from numba.extending import register_jitable
 
-from kronos_kernels.cpu.numba_internals import jit
-from kronos_kernels.cpu.primitives import Floats, Ints, not_null, round_up
+from kronos_kernels.cpu.numba_internals import jit, pointer_to
+from kronos_kernels.cpu.primitives import Elements, Floats, Ints, not_null, round_up
 from kronos_kernels.cpu.product import PANEL, multiply
 from kronos_kernels.cpu.vector import (
+    HALF,
     LANES,
     copy,
     exp,
@@ -55,6 +58,7 @@ class CpuCache(NamedTuple):
     capacity: int
     size: int  # of a head
     is_suffix: int
+    is_half: int  # whether the entries are float16
 
 
 class StoreCall(NamedTuple):
@@ -73,7 +77,7 @@ class AttendCall(NamedTuple):
     queries: Floats  # [rows, heads, size]
     ids: Ints  # If not null, a row's query is queries[ids[row]], and it sees only the positions before its own.
     out: Floats  # [rows, heads, size]
-    prefix: Floats  # the entries of the shared prefix's cache, or null
+    prefix: Floats  # the entries of the shared prefix's cache, which are of the suffix's type, or null
     prefix_capacity: int
     scores_stride: int  # the distance between two rows of scores in `work`
     suffix: CpuCache
@@ -99,7 +103,16 @@ def _rotate(target: Floats, source: Floats, angles: Floats, half: int) -> None:
 
 @jit
 def store_heads(call: StoreCall, task: int, work: Floats) -> None:
-    """Rotate the queries and keys of one `task`, and write its keys and values to the cache. `work` holds one key."""
+    """Rotate the queries and keys of one `task`, and write its keys and values to the cache. `work` holds two keys."""
+    stored_key = work + call.cache.size
+    if call.cache.is_half:
+        _store_heads(call, task, work, pointer_to(stored_key, HALF), pointer_to(call.cache.entries, HALF))
+    else:
+        _store_heads(call, task, work, stored_key, call.cache.entries)
+
+
+@jit
+def _store_heads(call: StoreCall, task: int, rotated_key: Floats, stored_key: Elements, entries: Elements) -> None:
     cache, paths, length = call.cache, call.rows.paths, call.rows.length
     size, width = cache.size, cache.heads * cache.size
     # Tasks go block by block, like those of the product before, so a thread gets the rows that it has just written.
@@ -107,7 +120,7 @@ def store_heads(call: StoreCall, task: int, work: Floats) -> None:
     series, block = divmod(series_block, call.rows.blocks)
     first_row = block * call.rows.block_rows
     entry_size = entry_floats(cache.capacity, size)
-    entries = cache.entries + (call.rows.slots[series] * cache.heads + head) * cache.paths * entry_size
+    entries += (call.rows.slots[series] * cache.heads + head) * cache.paths * entry_size
     for row in range(first_row, min(first_row + call.rows.block_rows, paths * length)):
         path, t = divmod(row, length)
         position = call.rows.start[series] + t
@@ -116,8 +129,8 @@ def store_heads(call: StoreCall, task: int, work: Floats) -> None:
             source = call.projected + batch_row * 3 * width + head * size
             angles = call.rotary + (call.rows.prefix_length[series] + position) * size
             _rotate(call.queries + batch_row * width + head * size, source, angles, size // 2)
-            _rotate(work, source + width, angles, size // 2)
-            key, value = work, source + 2 * width
+            _rotate(rotated_key, source + width, angles, size // 2)
+            key, value = rotated_key, source + 2 * width
         else:
             key = call.projected + batch_row * 2 * width + head * size
             value = key + width
@@ -126,8 +139,9 @@ def store_heads(call: StoreCall, task: int, work: Floats) -> None:
             copy(entry + position * size, key, size)
         else:
             key_column = entry + position // PANEL * size * PANEL + position % PANEL
+            copy(stored_key, key, size)
             for i in range(size):
-                key_column[i * PANEL] = key[i]
+                key_column[i * PANEL] = stored_key[i]
         value_row = entry + cache.capacity * size + position * PANEL
         for i in range(0, size, PANEL):
             copy(value_row + i * cache.capacity, value + i, min(PANEL, size - i))
@@ -135,7 +149,7 @@ def store_heads(call: StoreCall, task: int, work: Floats) -> None:
 
 @jit
 def _score_panels(
-    q: Floats, rows: int, size: int, keys: Floats, count: int, scores: Floats, stride: int, lead: int
+    q: Floats, rows: int, size: int, keys: Elements, count: int, scores: Floats, stride: int, lead: int
 ) -> None:
     """Multiply `rows` queries by `count` keys that are stored as panels, prefetching `lead` floats ahead."""
     for i in range(0, count, PANEL):
@@ -143,7 +157,7 @@ def _score_panels(
 
 
 @jit
-def _score_rows(q: Floats, size: int, keys: Floats, count: int, scores: Floats, lead: int) -> None:
+def _score_rows(q: Floats, size: int, keys: Elements, count: int, scores: Floats, lead: int) -> None:
     """Multiply one query by `count` keys that are stored as rows, prefetching `lead` floats ahead."""
     for key in range(count):
         total = splat(0.0)
@@ -184,6 +198,14 @@ def attend_work_floats(call: AttendCall) -> int:
 @jit
 def attend(call: AttendCall, task: int, work: Floats) -> None:
     """Write the attention of one `task` to call.out. `work` is this thread's temporary memory."""
+    if call.suffix.is_half:
+        _attend(call, task, work, pointer_to(call.prefix, HALF), pointer_to(call.suffix.entries, HALF))
+    else:
+        _attend(call, task, work, call.prefix, call.suffix.entries)
+
+
+@jit
+def _attend(call: AttendCall, task: int, work: Floats, prefix_entries: Elements, suffix_entries: Elements) -> None:
     suffix, stride = call.suffix, call.scores_stride
     paths, length, block_rows = call.rows.paths, call.rows.length, call.rows.block_rows
     size, padded_size, width = suffix.size, round_up(suffix.size, PANEL), suffix.heads * suffix.size
@@ -204,7 +226,7 @@ def attend(call: AttendCall, task: int, work: Floats) -> None:
         copy(q + row * size, call.queries + source * width + head * size, size)
     slot_head = call.rows.slots[series] * suffix.heads + head
     prefix_length = call.rows.prefix_length[series] if not_null(call.prefix) else 0
-    prefix = call.prefix + slot_head * entry_floats(call.prefix_capacity, size)
+    prefix = prefix_entries + slot_head * entry_floats(call.prefix_capacity, size)
     _score_panels(q, rows, size, prefix, prefix_length, scores, stride, 2 * size * PANEL)
 
     # The suffix is taken path by path. In a row of scores, it starts at the first whole panel after the prefix.
@@ -218,7 +240,7 @@ def attend(call: AttendCall, task: int, work: Floats) -> None:
         first_sees = call.rows.start[series] + t + (0 if not_null(call.ids) else 1)
         last_sees = first_sees + path_rows - 1
         end = suffix_at + round_up(last_sees, PANEL)
-        keys = suffix.entries + (slot_head * suffix.paths + path) * entry_size
+        keys = suffix_entries + (slot_head * suffix.paths + path) * entry_size
         path_scores = scores + row * stride
         if not suffix.is_suffix:
             _score_panels(q + row * size, path_rows, size, keys, last_sees, path_scores, stride, size * PANEL)

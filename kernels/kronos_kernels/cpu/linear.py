@@ -3,28 +3,17 @@
 import math
 from typing import NamedTuple
 
-from numba import float32
+from numba import float32, int8, int16
 
 from kronos_kernels.api import NORM_EPSILON
-from kronos_kernels.cpu.numba_internals import jit
+from kronos_kernels.cpu.numba_internals import jit, pointer_to
 from kronos_kernels.cpu.primitives import Floats, not_null, round_up
-from kronos_kernels.cpu.product import PANEL, multiply, multiply_int8, multiply_int16
-from kronos_kernels.cpu.vector import (
-    LANES,
-    exp,
-    fma,
-    lane_sum,
-    load,
-    load_some,
-    minimum,
-    splat,
-    store_int16,
-    store_some,
-)
+from kronos_kernels.cpu.product import MULTIPLIES_BYTES, PANEL, multiply
+from kronos_kernels.cpu.quantising import ROTATION, quantise_to_int8, quantise_to_int16
+from kronos_kernels.cpu.vector import LANES, exp, fma, load, load_some, minimum, store_some, sum_of_squares
 
-# Rows and columns are scaled to this Euclidean length before they are rounded to int16. No element can then exceed it,
-# and by Cauchy-Schwarz no sum can overflow int32. At a width of 512 that keeps 11 bits of each element, like float16.
-INT16_LENGTH = 32_000.0
+# A CPU that can't multiply bytes takes rows of int16, and widens int8 weights as it reads them.
+_INT8_ROW, _quantise_for_int8 = (int8, quantise_to_int8) if MULTIPLIES_BYTES else (int16, quantise_to_int16)
 
 
 class LinearCall(NamedTuple):
@@ -33,13 +22,16 @@ class LinearCall(NamedTuple):
     x: Floats  # [rows, inputs]
     weight: Floats  # [panels, depth, PANEL]. A gated panel is LANES gate columns, then their up columns.
     bias: Floats  # [panels, PANEL]
-    weight_scales: Floats  # [panels, PANEL]: the quantisation scale of each column, or 1 for float32
+    output_scales: Floats  # [panels, PANEL]: the quantisation scale of each column, or 1 for float32
+    input_scales: Floats  # These two are as in `QuantisedWeights`. The scales are null for float32.
+    depth: int
     residual: Floats  # [rows, outputs], or null
     out: Floats  # [rows, outputs]
     rows: int
     inputs: int
     outputs: int
     panels: int
+    panel_words: int  # the 32-bit words of one panel of `weight`
     block_rows: int
     norm: int  # whether to apply RMSNorm first
     gated: int  # whether to apply SwiGLU
@@ -56,22 +48,14 @@ class NormCall(NamedTuple):
 
 
 @jit
-def _sum_of_squares(x: Floats, width: int) -> float:
-    squares = splat(0.0)
-    for i in range(0, width, LANES):
-        value = load_some(x + i, width - i)
-        squares = fma(value, value, squares)
-    return lane_sum(squares)
-
-
-@jit
 def _inverse_rms(squares: float, width: int) -> float:
     return float32(1 / math.sqrt(squares / width + NORM_EPSILON))
 
 
 def linear_work_floats(call: LinearCall) -> int:
-    """The size of the `work` that `linear` needs for this call: a block's sums, row scales and int16 rows."""
-    return call.block_rows * (PANEL + 1 + round_up(call.inputs, LANES) // 2)
+    """The size of the `work` that `linear` needs for this call: a block's sums, scales and rounded rows."""
+    padded = round_up(call.inputs, ROTATION)
+    return padded + call.block_rows * (PANEL + padded // 2 + 1)
 
 
 @jit
@@ -89,38 +73,35 @@ def linear(call: LinearCall, task: int, previous_task: int, work: Floats) -> Non
     first_row = block * call.block_rows
     rows = min(call.block_rows, call.rows - first_row)
     x = call.x + first_row * inputs
-    sums = work
-    row_scales = work + call.block_rows * PANEL
-    int16_rows = work + call.block_rows * (PANEL + 1)
-    int16_stride = round_up(inputs, LANES) // 2
+    padded = round_up(inputs, ROTATION)
+    sums = work + padded
+    rounded = sums + call.block_rows * PANEL
+    row_scales = rounded + call.block_rows * padded // 2
+    rows_16, rows_8 = pointer_to(rounded, int16), pointer_to(rounded, _INT8_ROW)
 
     # RMSNorm is applied as a factor on each row's sums. A thread that stays in the same block still has those factors,
-    # and the rows rounded to int16.
+    # and the rounded rows.
     if previous_task < 0 or previous_task // call.panels != block:
         for row in range(rows):
             source = x + row * inputs
-            squares = _sum_of_squares(source, inputs) if call.norm or bits < 32 else float32(0)
-            row_scales[row] = _inverse_rms(squares, inputs) if call.norm else float32(1)
-            if bits < 32:
-                scale = math.sqrt(squares + 1e-30) / INT16_LENGTH
-                row_scales[row] *= scale
-                target = int16_rows + row * int16_stride
-                for i in range(0, inputs, LANES):
-                    store_int16(target + i // 2, load_some(source + i, inputs - i) * (1 / scale))
+            scale = _inverse_rms(sum_of_squares(source, inputs), inputs) if call.norm else float32(1)
+            if bits == 16:
+                scale *= quantise_to_int16(rows_16 + row * padded, source, inputs, call.input_scales, work)
+            elif bits == 8:
+                scale *= _quantise_for_int8(rows_8 + row * padded, source, inputs, call.input_scales, work)
+            row_scales[row] = scale
 
-    depth = inputs if bits == 32 else (inputs + 1) // 2
-    panel_words = depth * (LANES if bits == 8 else PANEL)
-    weight = call.weight + panel * panel_words
-    next_weight = weight + panel_words
+    weight, depth = call.weight + panel * call.panel_words, call.depth
+    ahead = weight + call.panel_words
     if bits == 32:
-        multiply(x, inputs, rows, weight, depth, sums, PANEL, False, next_weight)
+        multiply(x, inputs, rows, weight, depth, sums, PANEL, False, ahead)
     elif bits == 16:
-        multiply_int16(int16_rows, int16_stride, rows, weight, depth, sums, PANEL, False, next_weight)
+        multiply(rows_16, padded, rows, pointer_to(weight, int16), depth, sums, PANEL, False, pointer_to(ahead, int16))
     else:
-        multiply_int8(int16_rows, int16_stride, rows, weight, depth, sums, PANEL, False, next_weight)
+        multiply(rows_8, padded, rows, pointer_to(weight, int8), depth, sums, PANEL, False, pointer_to(ahead, int8))
 
     # A row of the panel is two vectors, `low` and `high`. SwiGLU joins them into one.
-    scales, bias = call.weight_scales + panel * PANEL, call.bias + panel * PANEL
+    scales, bias = call.output_scales + panel * PANEL, call.bias + panel * PANEL
     low_scale, high_scale = load(scales), load(scales + LANES)
     low_bias, high_bias = load(bias), load(bias + LANES)
     column = panel * (LANES if call.gated else PANEL)
@@ -144,7 +125,7 @@ def linear(call: LinearCall, task: int, previous_task: int, work: Floats) -> Non
 def norm(call: NormCall, row: int) -> None:
     """Write RMSNorm of one `row` of call.x, times the gain, to call.out."""
     x, out = call.x + row * call.width, call.out + row * call.width
-    scale = _inverse_rms(_sum_of_squares(x, call.width), call.width)
+    scale = _inverse_rms(sum_of_squares(x, call.width), call.width)
     for i in range(0, call.width, LANES):
         left = call.width - i
         store_some(out + i, load_some(x + i, left) * scale * load_some(call.gain + i, left), left)

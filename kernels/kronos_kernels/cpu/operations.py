@@ -7,12 +7,14 @@ import numpy as np
 
 from kronos_kernels.api import SUFFIX_CACHE_STEP, Embedding, Span
 from kronos_kernels.cpu.attention import AttendCall, CpuCache, RowBlocks, StoreCall, attend_work_floats, entry_floats
-from kronos_kernels.cpu.linear import INT16_LENGTH, LinearCall, NormCall, linear_work_floats
+from kronos_kernels.cpu.linear import LinearCall, NormCall, linear_work_floats
 from kronos_kernels.cpu.memory import CpuMemory
 from kronos_kernels.cpu.primitives import ceil_div, round_up
 from kronos_kernels.cpu.product import PANEL, TILE
+from kronos_kernels.cpu.quantising import quantise_weights
 from kronos_kernels.cpu.sampling import SampleCall, sample_work_floats
 from kronos_kernels.cpu.tokens import BitsCall, EmbedCall
+from kronos_kernels.cpu.vector import HAS_HALF
 
 _WEIGHT_BITS = {"float32": 32, "int16": 16, "int8": 8}
 _BLOCK_FLOATS = 48 << 10  # A worker keeps this much of a linear layer's input in its L2 cache.
@@ -24,24 +26,13 @@ class CpuMatrix(NamedTuple):
 
     weight: np.ndarray
     bias: np.ndarray
-    scales: np.ndarray
+    output_scales: np.ndarray
+    input_scales: np.ndarray | None
+    depth: int
     inputs: int
     outputs: int
     gated: bool
     bits: int
-
-
-def _quantised(weight: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Round [outputs, inputs] weights to integers of 16 or 8 `bits`.
-
-    Returns:
-        The integers, with each pair of neighbours as one element, and the scale of each output.
-    """
-    scales = np.linalg.norm(weight, axis=1) / INT16_LENGTH if bits == 16 else np.abs(weight).max(1) / 127
-    scales = np.maximum(scales, np.float32(1e-30))
-    integers = np.rint(weight / scales[:, None]).astype(f"int{bits}")
-    pairs = np.pad(integers, ((0, 0), (0, weight.shape[1] % 2))).view(f"int{2 * bits}")
-    return pairs, scales
 
 
 def _as_panels(values: np.ndarray, outputs: int, gated: bool) -> np.ndarray:
@@ -81,8 +72,8 @@ class CpuKernels(CpuMemory):
 
     Args:
         threads: how many threads share a pass, counting the caller's.
-        precision: "float32", "int16" or "int8", for the linear layers. Attention, the caches and the residual stream
-            are always float32.
+        precision: "float32", "int16" or "int8", for the linear layers. With the last two, the caches are float16 if
+            the CPU can convert it. Attention and the residual stream are always float32.
     """
 
     def __init__(self, threads: int, precision: str = "float32") -> None:
@@ -96,15 +87,17 @@ class CpuKernels(CpuMemory):
         rows, inputs = weight.shape
         outputs = rows // 2 if gated else rows
         bits = 32 if exact else self._bits
-        scales = np.ones(rows, np.float32)
+        depth, input_scales, output_scales = inputs, None, np.ones(rows, np.float32)
         if bits < 32:
-            weight, scales = _quantised(weight, bits)
+            weight, depth, input_scales, output_scales = quantise_weights(weight, bits)
         if bias is None:
             bias = np.zeros(rows, np.float32)
         return CpuMatrix(
             weight=self.constant(_as_panels(weight, outputs, gated)),
             bias=self.constant(_as_panels(bias, outputs, gated)),
-            scales=self.constant(_as_panels(scales, outputs, gated)),
+            output_scales=self.constant(_as_panels(output_scales, outputs, gated)),
+            input_scales=None if input_scales is None else self.constant(input_scales),
+            depth=depth,
             inputs=inputs,
             outputs=outputs,
             gated=gated,
@@ -122,11 +115,12 @@ class CpuKernels(CpuMemory):
         exact: bool = False,
         is_suffix: bool = False,
     ) -> CpuCache:
-        """See `Kernels.cache`. It is always float32, and attention.py gives its layout."""
+        """See `Kernels.cache`. attention.py gives its layout."""
         # The keys of a suffix are rows, not panels. Four keys of size 52 or 64 end on a cache line.
         capacity = round_up(capacity, SUFFIX_CACHE_STEP if is_suffix else PANEL)
-        entries = self.zeros((slots, heads, paths, entry_floats(capacity, size)), np.float32)
-        return CpuCache(entries=entries, heads=heads, paths=paths, capacity=capacity, size=size, is_suffix=is_suffix)
+        is_half = HAS_HALF and self._bits < 32 and not exact
+        entries = self.zeros((slots, heads, paths, entry_floats(capacity, size)), np.float16 if is_half else np.float32)
+        return CpuCache(entries, heads, paths, capacity, size, is_suffix=is_suffix, is_half=is_half)
 
     def linear(
         self, x: np.ndarray, matrix: CpuMatrix, *, norm: bool = False, residual: np.ndarray | None = None
@@ -139,13 +133,16 @@ class CpuKernels(CpuMemory):
             x=x,
             weight=matrix.weight,
             bias=matrix.bias,
-            weight_scales=matrix.scales,
+            output_scales=matrix.output_scales,
+            input_scales=matrix.input_scales,
+            depth=matrix.depth,
             residual=residual,
             out=out,
             rows=rows,
             inputs=matrix.inputs,
             outputs=matrix.outputs,
             panels=len(matrix.weight),
+            panel_words=matrix.weight[0].nbytes // 4,
             block_rows=_block_rows(rows, most_rows),
             norm=norm,
             gated=matrix.gated,
@@ -179,7 +176,7 @@ class CpuKernels(CpuMemory):
         series, paths, length, _ = projected.shape
         rows = _row_blocks(span, paths, length)
         call = StoreCall(projected=projected, queries=queries, rotary=rotary, cache=cache, rows=rows)
-        self._record(call, tasks=series * cache.heads * rows.blocks, work_floats=cache.size)
+        self._record(call, tasks=series * cache.heads * rows.blocks, work_floats=2 * cache.size)
 
     def attention(self, q: np.ndarray, suffix: CpuCache, prefix: CpuCache | None, span: Span) -> np.ndarray:
         """See `Kernels.attention`."""

@@ -8,6 +8,7 @@ import operator
 import sys
 from typing import Annotated, Any
 
+from llvmlite import ir
 from numba import float32, int32, int64, types
 from numba.extending import overload, register_jitable
 
@@ -16,6 +17,7 @@ from kronos_kernels.cpu.numba_internals import Pointer, advance, define_intrinsi
 Floats = Annotated[Any, Pointer(float32)]
 Ints = Annotated[Any, Pointer(int32)]
 Words = Annotated[Any, Pointer(int64)]
+Elements = Any  # A pointer to any type. A function that takes one is compiled for each type that it is called with.
 
 
 # This has no annotations, because Numba wants its signature to equal the lambda's.
@@ -27,10 +29,17 @@ def _add(pointer, count):  # type: ignore[no-untyped-def]
     return None
 
 
+def size_of(element: ir.Type) -> int:
+    """The bytes of one `element`, which is LLVM's float or one of its integer types."""
+    return 4 if element == ir.FloatType() else element.width // 8
+
+
 # not_null(pointer) tells whether an optional array was given.
 not_null = define_intrinsic(
     types.boolean, lambda builder, pointer: builder.icmp_unsigned("!=", pointer, pointer.type(None))
 )
+# element_bytes(pointer) returns the size of what it points to.
+element_bytes = define_intrinsic(int64, lambda builder, pointer: ir.IntType(64)(size_of(pointer.type.pointee)))
 # atomic_read(word) returns the int64 at that address.
 atomic_read = define_intrinsic(int64, lambda builder, word: builder.load_atomic(word, "seq_cst", 8))
 # atomic_add(word, amount) returns the value from before the addition.

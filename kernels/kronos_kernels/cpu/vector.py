@@ -2,6 +2,8 @@
 
 The functions named emit_* write LLVM instructions while a kernel is being compiled. The kernels themselves use the
 operators + - * / and the functions at the end of this file.
+
+Loads and stores convert to and from float16 if their pointer is to `HALF`.
 """
 
 import math
@@ -10,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import float32, types
+from numba import float32, types, uint16
 from numba.extending import overload
 
 from kronos_kernels.cpu.numba_internals import (
@@ -21,29 +23,35 @@ from kronos_kernels.cpu.numba_internals import (
     emit_call,
     jit,
 )
-from kronos_kernels.cpu.primitives import Floats
+from kronos_kernels.cpu.primitives import Elements
 
+IS_ARM = TARGET_TRIPLE.startswith(("aarch64", "arm64"))
 if "+avx512f" in TARGET_FEATURES:
     LANES, REGISTERS = 16, 32
 elif "+avx" in TARGET_FEATURES:
     LANES, REGISTERS = 8, 16
-elif TARGET_TRIPLE.startswith(("aarch64", "arm64")):
+elif IS_ARM:
     LANES, REGISTERS = 4, 32
 else:
     LANES, REGISTERS = 4, 16
 
+# Numba has no float16, so a pointer to one is a pointer to uint16. A CPU that can't convert them keeps float32.
+HAS_HALF = IS_ARM or "+f16c" in TARGET_FEATURES
+HALF = uint16 if HAS_HALF else float32
+
 # AMD's cores, which alone have SSE4a, stream faster if they prefetch into L1 (3). The others prefetch into L2 (2).
 _PREFETCH_LOCALITY = 3 if "+sse4a" in TARGET_FEATURES else 2
 # Adding this to a small float rounds it to a whole number, and leaves that number in the low bits of the sum.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 Vector = Any  # A vector's annotation in compiled code.
-_NUMBA_VECTOR = VectorType(LANES)
+NUMBA_VECTOR = VectorType(LANES)
 # LLVM's types.
 _INT32 = ir.IntType(32)
 BYTE_POINTER = ir.IntType(8).as_pointer()
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 INTEGERS = ir.VectorType(_INT32, LANES)
+_HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
 def emit_splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
@@ -52,14 +60,29 @@ def emit_splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     return builder.shuffle_vector(builder.insert_element(empty, scalar, _INT32(0)), empty, INTEGERS(None))
 
 
+def _stored_type(pointer: ir.Value) -> ir.VectorType:
+    """The type of a vector in the memory at `pointer`."""
+    return ir.VectorType(pointer.type.pointee, LANES)
+
+
+def _emit_from_stored(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+    return stored if stored.type == VECTOR else builder.fpext(builder.bitcast(stored, _HALVES), VECTOR)
+
+
+def _emit_to_stored(builder: ir.IRBuilder, value: ir.Value, stored_type: ir.VectorType) -> ir.Value:
+    return value if stored_type == VECTOR else builder.bitcast(builder.fptrunc(value, _HALVES), stored_type)
+
+
 def emit_load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    """Emit a load of the vector at `pointer`, which needs no more than a float's alignment, and return it."""
-    return builder.load(builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+    """Emit a load of the vector at `pointer`, which needs no alignment, and return it."""
+    stored = builder.load(builder.bitcast(pointer, _stored_type(pointer).as_pointer()), align=1)
+    return _emit_from_stored(builder, stored)
 
 
 def emit_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
-    """Emit a store of the vector `value` at `pointer`, which needs no more than a float's alignment."""
-    builder.store(value, builder.bitcast(pointer, VECTOR.as_pointer()), align=4)
+    """Emit a store of the vector `value` at `pointer`, which needs no alignment."""
+    stored = _emit_to_stored(builder, value, _stored_type(pointer))
+    builder.store(stored, builder.bitcast(pointer, stored.type.as_pointer()), align=1)
 
 
 def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
@@ -90,12 +113,12 @@ def _operation(result: Any, emit: Callable[..., Any]) -> Any:
 
 def _overload_operator(python_operator: Callable[..., Any], emit: Callable[..., ir.Value]) -> None:
     """Make a binary operator work on two vectors, or on a vector and a float."""
-    apply = _operation(_NUMBA_VECTOR, emit)
+    apply = _operation(NUMBA_VECTOR, emit)
 
     # This has no annotations, because Numba wants its signature to equal the lambda's.
     @overload(python_operator)
     def on_vectors(a, b):  # type: ignore[no-untyped-def]
-        if _NUMBA_VECTOR in (a, b):
+        if NUMBA_VECTOR in (a, b):
             return lambda a, b: apply(a, b)
         return None
 
@@ -118,13 +141,17 @@ def _emit_where_at_most(builder: ir.IRBuilder, value: ir.Value, limit: ir.Value,
     return builder.select(builder.fcmp_ordered("<=", value, limit), kept, VECTOR(None))
 
 
-def _reduction(combine: Callable[..., ir.Value]) -> Any:
-    """A function that combines a vector's lanes into one float, pairwise and always in the same order."""
+def emit_partners(builder: ir.IRBuilder, value: ir.Value, distance: int) -> ir.Value:
+    """Emit and return `value` with each lane swapped with the one at `distance`, which is a power of two."""
+    return builder.shuffle_vector(value, value, INTEGERS([lane ^ distance for lane in range(LANES)]))
+
+
+def reduction(combine: Callable[..., ir.Value]) -> Any:
+    """Return a function that makes one float of a vector's lanes by combine(builder, a, b), always in one order."""
 
     def emit(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
         for level in reversed(range(LANES.bit_length() - 1)):
-            partners = INTEGERS([lane ^ (1 << level) for lane in range(LANES)])
-            value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+            value = combine(builder, value, emit_partners(builder, value, 1 << level))
         return builder.extract_element(value, _INT32(0))
 
     return _operation(float32, emit)
@@ -135,7 +162,7 @@ def _emit_exp(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
     Below -60 the result is 0, which keeps slow denormal numbers out of what follows.
     """
-    rounder = _constant(_ROUNDER + 127)  # The low bits then hold n + 127, which is the exponent field of 2^n.
+    rounder = _constant(ROUNDER + 127)  # The low bits then hold n + 127, which is the exponent field of 2^n.
     rounded = emit_fma(builder, x, _constant(1 / math.log(2)), rounder)
     n = builder.fsub(rounded, rounder)
     # r = x - n ln 2, in two steps. The first takes a part of ln 2 with so few bits that its product with n is exact.
@@ -155,47 +182,46 @@ def _emit_mask(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
     return builder.icmp_signed("<", INTEGERS(list(range(LANES))), emit_splat(builder, builder.trunc(count, _INT32)))
 
 
+def _masked_name(access: str, stored_type: ir.VectorType) -> str:
+    return f"llvm.masked.{access}.v{LANES}{stored_type.element.intrinsic_name}.p0"
+
+
 def _emit_load_masked(builder: ir.IRBuilder, pointer: ir.Value, count: ir.Value) -> ir.Value:
-    name, alignment = f"llvm.masked.load.v{LANES}f32.p0", _INT32(4)
-    return emit_call(builder, name, VECTOR, pointer, alignment, _emit_mask(builder, count), VECTOR(None))
+    kind, alignment, mask = _stored_type(pointer), _INT32(1), _emit_mask(builder, count)
+    stored = emit_call(builder, _masked_name("load", kind), kind, pointer, alignment, mask, kind(None))
+    return _emit_from_stored(builder, stored)
 
 
 def _emit_store_masked(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, count: ir.Value) -> None:
-    name, alignment = f"llvm.masked.store.v{LANES}f32.p0", _INT32(4)
-    emit_call(builder, name, ir.VoidType(), value, pointer, alignment, _emit_mask(builder, count))
+    kind, alignment, mask = _stored_type(pointer), _INT32(1), _emit_mask(builder, count)
+    stored = _emit_to_stored(builder, value, kind)
+    emit_call(builder, _masked_name("store", kind), ir.VoidType(), stored, pointer, alignment, mask)
 
 
-def _emit_store_int16(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value) -> None:
-    shorts = ir.VectorType(ir.IntType(16), LANES)
-    rounded = builder.bitcast(builder.fadd(value, _constant(_ROUNDER)), INTEGERS)
-    builder.store(builder.trunc(rounded, shorts), builder.bitcast(pointer, shorts.as_pointer()), align=4)
-
-
-splat = _operation(_NUMBA_VECTOR, lambda builder, value: value)
-load = _operation(_NUMBA_VECTOR, emit_load)
+splat = _operation(NUMBA_VECTOR, lambda builder, value: value)
+load = _operation(NUMBA_VECTOR, emit_load)
 store = _operation(types.void, emit_store)
-store_int16 = _operation(types.void, _emit_store_int16)  # Each lane is rounded to the nearest whole number.
 prefetch = _operation(types.void, emit_prefetch)
-fma = _operation(_NUMBA_VECTOR, emit_fma)
-exp = _operation(_NUMBA_VECTOR, _emit_exp)
-maximum = _operation(_NUMBA_VECTOR, _emit_maximum)
-minimum = _operation(_NUMBA_VECTOR, _emit_minimum)
+fma = _operation(NUMBA_VECTOR, emit_fma)
+exp = _operation(NUMBA_VECTOR, _emit_exp)
+maximum = _operation(NUMBA_VECTOR, _emit_maximum)
+minimum = _operation(NUMBA_VECTOR, _emit_minimum)
 # where_at_most(value, limit, kept) is `kept` in the lanes where value <= limit, and 0 in the others.
-where_at_most = _operation(_NUMBA_VECTOR, _emit_where_at_most)
-lane_sum = _reduction(ir.IRBuilder.fadd)
-lane_max = _reduction(_emit_maximum)
-_load_masked = _operation(_NUMBA_VECTOR, _emit_load_masked)
+where_at_most = _operation(NUMBA_VECTOR, _emit_where_at_most)
+lane_sum = reduction(ir.IRBuilder.fadd)
+lane_max = reduction(_emit_maximum)
+_load_masked = _operation(NUMBA_VECTOR, _emit_load_masked)
 _store_masked = _operation(types.void, _emit_store_masked)
 
 
 @jit
-def load_some(pointer: Floats, count: int) -> Vector:
+def load_some(pointer: Elements, count: int) -> Vector:
     """Load the first `count` floats at `pointer`, or a whole vector if there are more. The other lanes are 0."""
     return load(pointer) if count >= LANES else _load_masked(pointer, count)
 
 
 @jit
-def store_some(pointer: Floats, value: Vector, count: int) -> None:
+def store_some(pointer: Elements, value: Vector, count: int) -> None:
     """Store the first `count` lanes of `value` at `pointer`: all of them if there are fewer, and none if count <= 0."""
     if count >= LANES:
         store(pointer, value)
@@ -204,7 +230,17 @@ def store_some(pointer: Floats, value: Vector, count: int) -> None:
 
 
 @jit
-def copy(target: Floats, source: Floats, count: int) -> None:
-    """Copy `count` 32-bit words from `source` to `target`."""
+def sum_of_squares(x: Elements, count: int) -> float:
+    """Return the sum of the squares of the first `count` elements of `x`."""
+    squares = splat(0.0)
+    for i in range(0, count, LANES):
+        value = load_some(x + i, count - i)
+        squares = fma(value, value, squares)
+    return lane_sum(squares)
+
+
+@jit
+def copy(target: Elements, source: Elements, count: int) -> None:
+    """Copy `count` elements from `source` to `target`. Between two pointers to float32, any 32-bit words will do."""
     for i in range(0, count, LANES):
         store_some(target + i, load_some(source + i, count - i), count - i)

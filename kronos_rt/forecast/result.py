@@ -63,9 +63,13 @@ class Forecast:
     """The sampled paths of one series or many, and the figures that follow from them.
 
     The first dimension of every array is the series, in the order of `symbols`.
+
+    Attributes:
+        paths: float64 [series, samples, horizon, 6]: open, high, low, close, volume and amount.
+        left_out: the symbols that could not be forecast, each with its reason.
     """
 
-    paths: np.ndarray  # float64 [series, samples, horizon, 6]: open, high, low, close, volume, amount
+    paths: np.ndarray
     inputs: Sequence[ForecastInput]
     label: ModelLabel
     settings: Settings

@@ -80,7 +80,7 @@ class Backtest:
 
     @cached_property
     def results(self) -> dict[str, Any]:
-        """The figures by name. Those with an interval are `Estimate`s.
+        """The figures by name. One with an interval is an `Estimate`.
 
         An annual figure is the mean for a bar times the number of bars in a year, as in Qlib. Under 30 days it is NaN.
         A `lead` is the portfolio's final equity over another's, less 1.

@@ -177,7 +177,9 @@ def linear_pair(
     weight_rows = rows_of(weight, column, outputs)
     second_rows = rows_of(second_weight, tl.maximum(column - INPUTS, 0), second_outputs)
     weights = first_weights(weight_rows, INPUTS, INPUTS, DEPTH, SPLIT_K, PDL)
-    second_weights = first_weights(second_rows, INPUTS, INPUTS, DEPTH, SPLIT_K, PDL)
+    ONE_TURN: tl.constexpr = INPUTS <= SPLIT_K * DEPTH
+    if ONE_TURN:  # With more turns, there are no registers to spare for these.
+        second_weights = first_weights(second_rows, INPUTS, INPUTS, DEPTH, SPLIT_K, PDL)
     biases = load_biases(bias, column, outputs)
     row, column = row[:, None], column[None, :]
     is_first = (row < rows) & (column < INPUTS)
@@ -187,5 +189,7 @@ def linear_pair(
     residuals = tl.load(row_starts(residual_rows, INPUTS)[:, None] + column, is_first, 0.0)
     y = multiply((x_rows,), weight_rows, weights, None, INPUTS, INPUTS, DEPTH, SPLIT_K)[0] + biases
     tl.store(out + row * INPUTS + column, y + residuals, is_first)
+    if not ONE_TURN:
+        second_weights = first_weights(second_rows, INPUTS, INPUTS, DEPTH, SPLIT_K, PDL=False)
     y += multiply((residual_rows,), second_rows, second_weights, None, INPUTS, INPUTS, DEPTH, SPLIT_K)[0]
     tl.store(second_out + row * second_outputs + (column - INPUTS), y, is_second)

@@ -2,7 +2,7 @@
 
 A tile of many rows is shared out among its warps. A tile of few rows is bound by the instructions that each warp
 issues, so there each warp takes a slice of the inputs (SPLIT_K), and loads it straight into the registers that the
-tensor cores read. That code is unrolled, so it needs the number of inputs as the constant INPUTS.
+tensor cores read. That code is unrolled where it can be, so it needs the number of inputs as the constant INPUTS.
 
 Rows and columns past the end repeat the last one, so their loads need no mask. The caller doesn't store them.
 """
@@ -130,13 +130,13 @@ def _split_product(x_terms: Block, weight_rows: Rows, weights: Block, inputs: Bl
     SPLIT_K: tl.constexpr = weights.shape[0]
     DEPTH: tl.constexpr = weights.shape[2]
     sums = tl.zeros((SPLIT_K, ROWS, weights.shape[1]), tl.float32), tl.zeros((SPLIT_K, ROWS), tl.float32)
-    if len(x_terms) == 1:
+    if len(x_terms) == 1 and (HALF or INPUTS <= 2 * SPLIT_K * DEPTH):
         for first in tl.static_range(0, INPUTS, SPLIT_K * DEPTH):
             if first > 0:
                 weights = _load_warp_slices(weight_rows, first, INPUTS, DEPTH, SPLIT_K, HALF)
             sums = _add_turn(sums, x_terms, weights, first, INPUTS, HALF)
     else:
-        # If the bound were constant, the compiler would start the loads of several turns at once, and spill.
+        # Unrolled, this would start the loads of several turns at once, and spill.
         for first in range(0, inputs, SPLIT_K * DEPTH):
             sums = _add_turn(sums, x_terms, weights, first, INPUTS, HALF)
             if first + SPLIT_K * DEPTH < INPUTS:

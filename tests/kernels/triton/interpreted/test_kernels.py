@@ -69,9 +69,10 @@ def test_the_tiles_of_a_gpu_with_tensor_memory():
             check(CASES["linear-many-rows-swiglu"], GpuInfo(0, multiprocessors))
 
 
-@pytest.mark.parametrize("rows", [3, 70])
-def test_more_inputs_than_a_tile_takes_at_once(rows):
-    check(partial(linear, rows=(1, rows, 1), inputs=832, outputs=17, norm=True, gated=True, residual=True), LARGE_GPU)
+@pytest.mark.parametrize(("rows", "inputs"), [(3, 832), (3, 1664), (70, 832)])
+def test_more_inputs_than_a_tile_takes_at_once(rows, inputs):
+    case = partial(linear, rows=(1, rows, 1), inputs=inputs, outputs=17, norm=True, gated=True, residual=True)
+    check(case, LARGE_GPU)
 
 
 def test_more_blocks_of_keys_than_splits():

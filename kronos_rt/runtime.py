@@ -18,6 +18,7 @@ from kronos_rt.forecast.inputs import forecast_history, make_input
 from kronos_rt.forecast.result import Forecast
 from kronos_rt.forecast.sampling import sample_paths
 from kronos_rt.forecast.settings import (
+    DEFAULT_STREAM_HORIZON,
     SamplingOptions,
     Settings,
     checked_lookback,
@@ -165,14 +166,8 @@ class Runtime:
             horizon: bars to forecast from each cutoff; 24.
             windows: how many cutoffs; by default, all that the bars hold. The last window ends at the last bar.
             step: bars from one cutoff to the next; the horizon.
-            **options: those of `forecast` but `future` and `as_of`, and these:
-                quantiles: of close; 0.1, 0.5 and 0.9.
-                start, end: the earliest cutoff, and the last bar to use.
-                adjusted: the prices have no splits, so every gap in the actual bars is the market's.
-                price_limit: the market's daily limit, a fall past which is a split; inferred, and 0 for none.
-                scheduler: a Dask scheduler's address, or a `distributed.Client`, to run on.
-                live: give the forecasts that a stream with these options would have given.
-                resume: a folder that keeps finished shards, so that a run that was killed goes on from them.
+            **options: the `WalkForwardOptions`: those of `forecast` but `future` and `as_of`, and others such as
+                `start`, `end`, `live`, `quantiles`, `scheduler` and `resume`.
 
         Returns:
             `Forecast.to_frame()`'s columns with `cutoff` and the `actual_*` bars, by symbol, cutoff and step.
@@ -210,7 +205,7 @@ class Runtime:
     def stream(
         self,
         bars: Any,
-        horizon: int = 1,
+        horizon: int = DEFAULT_STREAM_HORIZON,
         *,
         calendar: str | None = None,
         calibration: Any = None,

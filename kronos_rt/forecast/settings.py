@@ -16,6 +16,7 @@ from kronos_rt.errors import OptionError
 log = logging.getLogger("kronos_rt")
 
 DEFAULT_HORIZON = 24
+DEFAULT_STREAM_HORIZON = 1
 _STREAM_MARGIN = 64
 MAX_SAMPLES = 100_000
 MAX_BARS = 20_000_000  # series x samples x horizon, which `Forecast.paths` holds in 960 MB

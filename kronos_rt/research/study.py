@@ -18,7 +18,7 @@ from kronos_rt.data.messages import plural
 from kronos_rt.data.series import MIN_BARS
 from kronos_rt.errors import DataError, OptionError
 from kronos_rt.forecast.calibration import checked_correction, open_calibration
-from kronos_rt.forecast.settings import Settings, resolve_settings, resolve_stream_settings
+from kronos_rt.forecast.settings import DEFAULT_STREAM_HORIZON, Settings, resolve_settings, resolve_stream_settings
 from kronos_rt.io.files import user_path
 from kronos_rt.io.progress import progress_bar
 from kronos_rt.research.bootstrap import dates_needed
@@ -41,7 +41,6 @@ from kronos_rt.stream.state import StreamRules
 log = logging.getLogger("kronos_rt")
 MAX_ROWS = 200_000_000  # Forecasts x horizon. A result holds about 100 bytes for each row.
 _MOST_NAMED_SYMBOLS = 5
-_STREAM_HORIZON = 1
 _OTHER_MODEL_FOLDER = "_against"  # Within a `resume` folder. Parquet readers skip it, for its underscore.
 
 
@@ -102,7 +101,7 @@ class Study:
     def _settings_for(self, runtime: Runtime, horizon: int | None) -> tuple[Settings, StreamRules | None]:
         sampling, rules = sampling_options(self._options), None
         if self.live:
-            horizon = _STREAM_HORIZON if horizon is None else horizon
+            horizon = DEFAULT_STREAM_HORIZON if horizon is None else horizon
             settings = resolve_stream_settings(runtime.engine, horizon, **sampling)
             rules = StreamRules.of(settings, runtime.context, self._options.get("clean", True), self.calendar)
         else:

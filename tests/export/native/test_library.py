@@ -5,6 +5,7 @@ These tests are in one file, so that one process compiles the library once for a
 
 import ctypes
 import json
+import platform
 import shutil
 import subprocess
 import threading
@@ -16,7 +17,7 @@ import pytest
 
 import kronos_export
 import kronos_rt
-from kronos_rt.backends.native.library import NativeModel, NativeStream, native_bars
+from kronos_rt.backends.native.library import BAR, NativeModel, NativeStream, native_bars
 from kronos_rt.cli.main import main
 from kronos_rt.data.clock import HOUR
 from kronos_rt.errors import BackendError, DataError, ModelError, OptionError
@@ -328,3 +329,14 @@ def test_for_a_named_cpu_under_valgrind_which_lacks_the_newest_instructions(tiny
         host = build_host(folder, HERE / "host.c", tmp_path / "newer-host")
         run = subprocess.run([*valgrind, host, folder, "1"], capture_output=True, text=True)
         assert run.returncode == 1 and "this one lacks" in run.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored library is for x86-64")
+def test_a_folder_of_version_1_opens_and_gives_the_paths_that_it_did():
+    bars = np.zeros(18, BAR)
+    bars["time"], bars["volume"] = HOUR * np.arange(18), np.arange(18)
+    for name in PRICES:
+        bars[name] = 100 + np.arange(18) % 7
+    stream = NativeStream(NativeModel(HERE / "stored" / "format-1"), bars[:17], horizon=2, samples=2)
+    paths = stream.update(bars[17], hours_after(bars["time"][17], 2))
+    np.testing.assert_array_equal(paths, np.load(HERE / "stored" / "format-1.npy"))

@@ -142,7 +142,7 @@ class Runtime:
         settings.check_size(len(table.bounds) - 1)
         inputs, left_out = plan(select(table, settings, as_of, clean), settings.horizon, times, calendar)
         require_some(len(inputs), left_out)
-        sizes = () if calibration is None else {bar_size(origin.history.instants) for origin in inputs}
+        sizes = () if calibration is None else {bar_size(one.history.instants) for one in inputs}
         correction = checked_correction(calibration, self.engine, settings, *sizes)
         with progress_bar(len(inputs) * settings.samples * settings.horizon, "Forecasting", progress) as advance:
             paths = sample_paths(self.engine, inputs, settings, advance)

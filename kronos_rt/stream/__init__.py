@@ -1,1 +1,1 @@
-"""What a stream is made of: incoming bars, a symbol's track, and snapshots."""
+"""The stream, its incoming bars, each symbol's state and windows, and snapshots."""

@@ -8,6 +8,7 @@ out. A comment on the line before a block marks it: `<!-- test: slow -->` leaves
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+
+from kronos_rt.cli.main import build_parser
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^(?:<!-- test: (\w+).*-->\n)?```(python|sh)\n((?s:.*?))^```$", re.MULTILINE)
@@ -69,6 +72,21 @@ def test_the_guide_to_exporting(folder, capsys):
     assert "GOOG" in capsys.readouterr().out
 
 
+def test_the_guide_to_latency(folder):
+    assert "over floor" in run_page("docs/benchmarking.md", folder)
+
+
+def test_every_command_in_the_manual_has_valid_options():
+    """This covers the examples that can't run here, such as those on the published weights."""
+    pages = [ROOT / "README.md", ROOT / "kronos_rt" / "model" / "demo" / "README.md", *ROOT.glob("docs/*.md")]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages).replace("\\\n", "")
+    blocks = re.findall(r"^```(?:sh|bash|console)\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+    commands = re.findall(r"(?:^ *|[$|] )kronos-rt (.*)", "".join(blocks), re.MULTILINE)
+    assert len(commands) > 20
+    for command in commands:
+        assert build_parser().parse_args(shlex.split(command, comments=True)).run
+
+
 def test_the_page_on_forecasting(folder):
     run_page("docs/forecasting.md", folder)
     assert (folder / "forecast.png").exists()
@@ -78,7 +96,11 @@ def test_the_page_on_forecasting(folder):
 @pytest.mark.skipif(sys.platform != "linux", reason="the C library is built on Linux")
 @pytest.mark.parametrize(
     ("page", "marks", "expected"),
-    [("docs/embedding.md", ("", "slow"), "p50"), ("docs/export.md", ("slow",), "demo-native")],
+    [
+        ("docs/embedding.md", ("", "slow"), "p50"),
+        ("docs/export.md", ("slow",), "passed"),
+        ("docs/benchmarking.md", ("slow",), "p99.9"),
+    ],
 )
 def test_the_guides_to_the_c_library(folder, page, marks, expected):
     shutil.copytree(ROOT / "export" / "examples", folder / "export" / "examples")

@@ -31,10 +31,13 @@ from kronos_kernels.cpu.vector import (
     load_some,
     maximum,
     prefetch,
+    prefetch_some,
     splat,
     store,
     store_some,
 )
+
+_ROWS_AHEAD = 3  # One head's parts of the rows are too far apart for the CPU to foresee, so they are prefetched.
 
 
 class RowBlocks(NamedTuple):
@@ -127,6 +130,9 @@ def _store_heads(call: StoreCall, task: int, rotated_key: Floats, stored_key: El
         batch_row = series * paths * length + row
         if not_null(call.queries):
             source = call.projected + batch_row * 3 * width + head * size
+            for part in range(3):
+                prefetch_some(source + (_ROWS_AHEAD * 3 + part) * width, size)
+            prefetch_some(call.queries + (batch_row + _ROWS_AHEAD) * width + head * size, size)
             angles = call.rotary + (call.rows.prefix_length[series] + position) * size
             _rotate(call.queries + batch_row * width + head * size, source, angles, size // 2)
             _rotate(rotated_key, source + width, angles, size // 2)
@@ -170,8 +176,8 @@ def _score_rows(q: Floats, size: int, keys: Elements, count: int, scores: Floats
 
 @jit
 def _mask(scores: Floats, first: int, end: int) -> None:
-    for i in range(first, end):
-        scores[i] = -math.inf
+    for i in range(first, end, LANES):
+        store_some(scores + i, splat(-math.inf), end - i)
 
 
 @jit

@@ -8,12 +8,23 @@ from numba import float32, int8, int16
 from kronos_kernels.api import NORM_EPSILON
 from kronos_kernels.cpu.numba_internals import jit, pointer_to
 from kronos_kernels.cpu.primitives import Floats, not_null, round_up
-from kronos_kernels.cpu.product import MULTIPLIES_BYTES, PANEL, multiply
+from kronos_kernels.cpu.product import MULTIPLIES_BYTES, PANEL, TILE, multiply
 from kronos_kernels.cpu.quantising import ROTATION, quantise_to_int8, quantise_to_int16
-from kronos_kernels.cpu.vector import LANES, exp, fma, load, load_some, minimum, store_some, sum_of_squares
+from kronos_kernels.cpu.vector import (
+    LANES,
+    exp,
+    fma,
+    load,
+    load_some,
+    minimum,
+    prefetch_some,
+    store_some,
+    sum_of_squares,
+)
 
 # A CPU that can't multiply bytes takes rows of int16, and widens int8 weights as it reads them.
 _INT8_ROW, _quantise_for_int8 = (int8, quantise_to_int8) if MULTIPLIES_BYTES else (int16, quantise_to_int16)
+_PREFETCH_PER_ROW = 512  # words of the weights, while each row is prepared
 
 
 class LinearCall(NamedTuple):
@@ -79,10 +90,14 @@ def linear(call: LinearCall, task: int, previous_task: int, work: Floats) -> Non
     row_scales = rounded + call.block_rows * padded // 2
     rows_16, rows_8 = pointer_to(rounded, int16), pointer_to(rounded, _INT8_ROW)
 
+    weight, depth = call.weight + panel * call.panel_words, call.depth
+
     # RMSNorm is applied as a factor on each row's sums. A thread that stays in the same block still has those factors,
     # and the rounded rows.
     if previous_task < 0 or previous_task // call.panels != block:
         for row in range(rows):
+            if rows <= TILE:  # Such a product waits on memory, which would be idle until it begins.
+                prefetch_some(weight + row * _PREFETCH_PER_ROW, _PREFETCH_PER_ROW)
             source = x + row * inputs
             scale = _inverse_rms(sum_of_squares(source, inputs), inputs) if call.norm else float32(1)
             if bits == 16:
@@ -91,7 +106,6 @@ def linear(call: LinearCall, task: int, previous_task: int, work: Floats) -> Non
                 scale *= _quantise_for_int8(rows_8 + row * padded, source, inputs, call.input_scales, work)
             row_scales[row] = scale
 
-    weight, depth = call.weight + panel * call.panel_words, call.depth
     ahead = weight + call.panel_words
     if bits == 32:
         multiply(x, inputs, rows, weight, depth, sums, PANEL, False, ahead)

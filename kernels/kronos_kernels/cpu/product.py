@@ -24,6 +24,7 @@ from kronos_kernels.cpu.numba_internals import (
 from kronos_kernels.cpu.primitives import Elements, Floats, ceil_div, element_bytes, size_of
 from kronos_kernels.cpu.vector import (
     BYTE_POINTER,
+    CACHE_LINE_BYTES,
     INTEGERS,
     IS_ARM,
     LANES,
@@ -44,7 +45,6 @@ MULTIPLIES_BYTES = {16: "+avx512vnni", 8: "+avxvnni", 4: "+dotprod"}[LANES] in T
 # The instruction of x86 takes unsigned rows, so this is added to them. A panel for rows of bytes begins with PANEL
 # int32 from which its sums start, and these take the offset's effect out again.
 BYTE_OFFSET = 0 if IS_ARM else 128
-_CACHE_LINE_BYTES = 64
 _LEAD_BYTES = 16 << 10
 
 
@@ -117,7 +117,7 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, operands: _TileOperands) -> Non
 
     def emit_step(k: ir.Value) -> None:
         coming = at(builder.bitcast(operands.ahead, BYTE_POINTER), k, operands.pace)
-        for line in range(0, PANEL * group * size_of(panel_element), _CACHE_LINE_BYTES):
+        for line in range(0, PANEL * group * size_of(panel_element), CACHE_LINE_BYTES):
             emit_prefetch(builder, at(coming, line))
         halves = [at(at(panel, k, group * PANEL), half, group * LANES) for half in range(2)]
         column_type = ir.VectorType(panel_element, group * LANES)

@@ -109,12 +109,16 @@ def _run_job(job: CallList, worker: int, workers: int) -> None:
             owner = (worker + turn) % workers
             taken = finished + (owner + 1) * COUNTER_STRIDE
             first, end = tasks * owner // workers, tasks * (owner + 1) // workers
-            while first + atomic_read(taken) < end:
-                task = first + atomic_add(taken, 1)
-                if task < end:  # Another thread may have taken the last one in between.
+            left = end - first - atomic_read(taken)
+            while left > 0:
+                # An atomic addition waits for all of this thread's stores, so several tasks are taken with each.
+                count = left // 4 + 1
+                start = first + atomic_add(taken, count)
+                for task in range(start, min(start + count, end)):  # Another thread may have taken the last ones.
                     _run_task(call, task, previous_task, work)
                     done += 1
                     previous_task = task
+                left = end - start - count
         atomic_add(finished, done)
         _wait_for(finished, tasks)
 

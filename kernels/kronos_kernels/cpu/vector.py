@@ -23,7 +23,7 @@ from kronos_kernels.cpu.numba_internals import (
     emit_call,
     jit,
 )
-from kronos_kernels.cpu.primitives import Elements
+from kronos_kernels.cpu.primitives import Elements, element_bytes
 
 IS_ARM = TARGET_TRIPLE.startswith(("aarch64", "arm64"))
 if "+avx512f" in TARGET_FEATURES:
@@ -39,6 +39,7 @@ else:
 HAS_HALF = IS_ARM or "+f16c" in TARGET_FEATURES
 HALF = uint16 if HAS_HALF else float32
 
+CACHE_LINE_BYTES = 64
 # AMD's cores, which alone have SSE4a, stream faster if they prefetch into L1 (3). The others prefetch into L2 (2).
 _PREFETCH_LOCALITY = 3 if "+sse4a" in TARGET_FEATURES else 2
 # Adding this to a small float rounds it to a whole number, and leaves that number in the low bits of the sum.
@@ -227,6 +228,13 @@ def store_some(pointer: Elements, value: Vector, count: int) -> None:
         store(pointer, value)
     else:
         _store_masked(pointer, value, count)
+
+
+@jit
+def prefetch_some(pointer: Elements, count: int) -> None:
+    """Prefetch the first `count` elements at `pointer`."""
+    for i in range(0, count, CACHE_LINE_BYTES // element_bytes(pointer)):
+        prefetch(pointer + i)
 
 
 @jit

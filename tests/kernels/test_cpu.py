@@ -6,13 +6,24 @@ import platform
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from kronos_kernels.cpu import CpuKernels
+from kronos_kernels.cpu.linear import LinearCall
 from kronos_kernels.reference import ReferenceKernels
-from tests.kernels.cases import CACHE_TOLERANCE, CASES, INTEGER_TOLERANCES, assert_matches, evaluate
+from tests.kernels.cases import (
+    CACHE_TOLERANCE,
+    CASES,
+    INTEGER_TOLERANCES,
+    assert_matches,
+    evaluate,
+    ints,
+    matrix,
+    normal,
+)
 
 
 @pytest.fixture(scope="module")
@@ -115,14 +126,32 @@ print(product.MULTIPLIES_BYTES, machine.emit_assembly(binding.parse_assembly(str
 """
 
 
-@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the targets are x86")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="another LLVM may lack these targets")
 @pytest.mark.parametrize(
-    ("cpu", "features"), [("alderlake", "+avx,+avx2,+avxvnni"), ("cascadelake", "+avx512f,+avx512vnni")]
+    ("machine", "cpu", "features", "instruction"),
+    [
+        ("x86_64", "alderlake", "+avx,+avx2,+avxvnni", "vpdpbusd"),
+        ("x86_64", "cascadelake", "+avx512f,+avx512vnni", "vpdpbusd"),
+        ("aarch64", "neoverse-n1", "+neon,+dotprod", "sdot"),
+    ],
 )
-def test_bytes_are_multiplied_by_one_instruction(cpu, features):
-    command = [sys.executable, "-c", ASSEMBLY, "x86_64-unknown-linux-gnu", cpu, features]
+def test_bytes_are_multiplied_by_one_instruction(machine, cpu, features, instruction):
+    command = [sys.executable, "-c", ASSEMBLY, f"{machine}-unknown-linux-gnu", cpu, features]
     code = subprocess.check_output(command, text=True)
-    assert code.startswith("True") and code.count("vpdpbusd") == 3 * 2
+    assert code.startswith("True") and code.count(instruction) == 3 * 2
+
+
+def test_copies_of_one_path_are_multiplied_once_and_give_the_same_bits(kernels):
+    def case(k, rng):
+        hidden, weights = normal(rng, 3, 1, 2, 40), matrix(k, rng, 70, 40)
+        one, copies = k.constant(hidden), k.constant(hidden.repeat(5, axis=1))
+        slots, first = ints(k, [2, 0]), ints(k, [1, 0])
+        return lambda: [k.linear(k.take(buffer, slots, first, 5, 1), weights, norm=True) for buffer in (one, copies)]
+
+    with mock.patch.object(kernels, "_record", wraps=kernels._record) as record:
+        shared, separate = evaluate(kernels, case)
+    np.testing.assert_array_equal(shared, separate, strict=True)
+    assert [call.args[0].rows for call in record.call_args_list if isinstance(call.args[0], LinearCall)] == [2, 10]
 
 
 def test_a_paths_cache_is_not_padded_to_a_panel(kernels):

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -53,12 +54,14 @@ class CallRecorder:
     Attributes:
         calls: the words of each call.
         work_floats: the temporary memory that each worker needs for them.
+        repeated: a weak reference to the last result of `take`, if all its paths are copies of one.
     """
 
     def __init__(self, scratch: Scratch, locate: Callable[[np.ndarray], int] = _address) -> None:
         self.scratch, self._locate = scratch, locate
         self.calls: list[list[int]] = []
         self.work_floats = 1
+        self.repeated: Callable[[], np.ndarray | None] = lambda: None
 
     def add(self, call: tuple[Any, ...], tasks: int, work_floats: int) -> None:
         """Add a kernel's `call`, which is cut into `tasks` that each need `work_floats` of temporary memory."""
@@ -133,6 +136,18 @@ class CpuMemory:
         """See `Memory.take`."""
         values = self._empty((len(first), paths, count, buffer.shape[3]), buffer.dtype.type)
         self._move(buffer, slots, first, values, to_buffer=False)
+        if buffer.shape[1] == 1 and paths > 1:
+            self._local.recording.repeated = weakref.ref(values)
+        return values
+
+    def _is_repeated(self, x: np.ndarray) -> bool:
+        """Whether all the paths of `x` are known to be copies of one."""
+        return self._local.recording.repeated() is x
+
+    def _with_paths(self, x: np.ndarray, paths: int) -> np.ndarray:
+        """Return the first `paths` paths of `x`, or that many copies if it has only one."""
+        values = self._empty((len(x), paths, *x.shape[2:]))
+        self._move(x, None, None, values, to_buffer=False)
         return values
 
     def put(self, buffer: np.ndarray, slots: np.ndarray, first: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -141,7 +156,12 @@ class CpuMemory:
         return buffer
 
     def _move(
-        self, buffer: np.ndarray, slots: np.ndarray | None, first: np.ndarray, values: np.ndarray, to_buffer: bool
+        self,
+        buffer: np.ndarray,
+        slots: np.ndarray | None,
+        first: np.ndarray | None,
+        values: np.ndarray,
+        to_buffer: bool,
     ) -> None:
         series, paths, count, width = values.shape
         call = MoveCall(

@@ -126,6 +126,8 @@ class CpuKernels(CpuMemory):
         self, x: np.ndarray, matrix: CpuMatrix, *, norm: bool = False, residual: np.ndarray | None = None
     ) -> np.ndarray:
         """See `Kernels.linear`."""
+        if residual is None and self._is_repeated(x):  # Before their first token, all paths have one hidden state.
+            return self._with_paths(self.linear(self._with_paths(x, 1), matrix, norm=norm), x.shape[1])
         rows = math.prod(x.shape[:-1])
         out = self._empty((*x.shape[:-1], matrix.outputs))
         most_rows = min(max(_BLOCK_FLOATS // matrix.inputs, 6 * TILE), 24 * TILE)

@@ -18,7 +18,7 @@ class MoveCall(NamedTuple):
     buffer: Floats  # [slots, buffer_paths, buffer_length, width]
     values: Floats  # [series, paths, length, width]
     slots: Ints  # [series], or null for 0, 1, ...
-    first: Ints  # [series]: the first position to copy in the buffer
+    first: Ints  # [series]: the first position to copy in the buffer, or null for 0
     buffer_paths: int
     buffer_length: int
     paths: int
@@ -58,7 +58,8 @@ def move(call: MoveCall, task: int) -> None:
     series, path = divmod(task, call.paths)
     slot = call.slots[series] if not_null(call.slots) else series
     buffer_path = slot * call.buffer_paths + path % call.buffer_paths  # A buffer of one path serves all paths.
-    buffer = call.buffer + (buffer_path * call.buffer_length + call.first[series]) * call.width
+    first = call.first[series] if not_null(call.first) else 0
+    buffer = call.buffer + (buffer_path * call.buffer_length + first) * call.width
     values = call.values + task * call.length * call.width
     target, source = (buffer, values) if call.to_buffer else (values, buffer)
     copy(target, source, call.length * call.width)

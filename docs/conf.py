@@ -32,6 +32,8 @@ toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = f"kronos-rt {release}"
+html_static_path = ["static"]
+html_css_files = ["site.css"]
 html_show_copyright = False
 html_copy_source = False
 

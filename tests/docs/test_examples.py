@@ -37,6 +37,8 @@ def run_page(page, folder, marks=("",)):
         if language == "python":
             exec(compile(code, page, "exec"), names)
             continue
+        if (folder / "demo-native").exists():  # Three guides make this same export, which takes half a minute.
+            code = code.replace("kronos-rt export --model demo --format native --output demo-native\n", "")
         command = [shutil.which("bash"), "-e", "-o", "pipefail", "-c", SET_UP.sub("", code)]
         done = subprocess.run(command, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True)
         assert done.returncode == 0, f"{code}\n{done.stdout}\n{done.stderr}"
@@ -94,17 +96,11 @@ def test_the_page_on_forecasting(folder):
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="the C library is built on Linux")
-@pytest.mark.parametrize(
-    ("page", "marks", "expected"),
-    [
-        ("docs/embedding.md", ("", "slow"), "p50"),
-        ("docs/export.md", ("slow",), "passed"),
-        ("docs/benchmarking.md", ("slow",), "p99.9"),
-    ],
-)
-def test_the_guides_to_the_c_library(folder, page, marks, expected):
+def test_the_guides_to_the_c_library(folder):
     shutil.copytree(ROOT / "export" / "examples", folder / "export" / "examples")
-    assert expected in run_page(page, folder, marks)
+    assert "p50" in run_page("docs/embedding.md", folder, ("", "slow"))
+    assert "passed" in run_page("docs/export.md", folder, ("slow",))
+    assert "p99.9" in run_page("docs/benchmarking.md", folder, ("slow",))
 
 
 def test_the_notebook(tmp_path):

@@ -95,7 +95,7 @@ def test_what_is_left_out_is_said(rt, caplog):
     walked = rt.walk_forward(bars.drop(rows_of(bars, "C", 30)), windows=3, **SMALL)
     assert walked.groupby("symbol")["cutoff"].nunique().to_dict() == {"A": 1, "B": 3}
     assert "1 symbol with no history at any cutoff: C" in caplog.text
-    assert "skipped 2 windows, such as A: at 2024-04-09, only 2 bars since the opening jump" in caplog.text
+    assert "skipped 2 windows, such as A: at 2024-04-09, only 2 bars since an opening jump" in caplog.text
 
 
 def test_files_are_symbols_and_a_symbol_may_span_files(rt, tmp_path):

@@ -14,7 +14,9 @@ from kronos_rt.io.readers.sheet import Column, holds_numbers, is_text, to_numpy
 BLANKS = ["", "null", "nan", "na", "n/a", "n.a.", "#n/a", "<na>", "none", "nat", "\\n", "-", "--", "\u2013", "\u2014"]
 BLANKS += ["#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"]  # These are a spreadsheet's errors.
 _POWERS = {"": 0, "k": 3, "K": 3, "M": 6, "B": 9, "T": 12, "万": 4, "萬": 4, "亿": 8, "億": 8}
-_CURRENCY = r"(?:[A-Z]{0,2}[$€£¥￥₹₩₽₺₿₫₪฿]|USDT?|EUR|GBP|JPY|CNY|CHF|CAD|AUD|HKD|INR|Rs\.?|kr\.?|zł|元|円|원)"
+# Older versions of Arrow leave the Korean won in its three letters when they normalise text.
+_WON = "원|\u110b\u116f\u11ab"
+_CURRENCY = rf"(?:[A-Z]{{0,2}}[$€£¥￥₹₩₽₺₿₫₪฿]|USDT?|EUR|GBP|JPY|CNY|CHF|CAD|AUD|HKD|INR|Rs\.?|kr\.?|zł|元|円|{_WON})"
 _LONGEST_NUMBER = 100  # Longer text is not searched, because the patterns can be slow on it.
 _MINUS = "\u2212"  # This is the typographic minus sign.
 _SPACE = "[ \u00a0\u202f\u2009]*"

@@ -43,6 +43,13 @@ def test_precision(benchmark, small_folder, precision):
     benchmark.pedantic(calls.forecast_call(runtime, HEADLINE), rounds=15, warmup_rounds=1)
 
 
+@pytest.mark.benchmark(group="loading")
+@pytest.mark.parametrize("precision", ["float32", "int16", "int8"])
+def test_loading(benchmark, small_folder, precision):
+    """A reduced precision is also rounded, and checked against float32."""
+    benchmark.pedantic(kronos_rt.load, (small_folder,), {"backend": "cpu", "precision": precision}, rounds=3)
+
+
 @pytest.mark.benchmark(group="whole process")
 def test_command(benchmark, small_folder, tmp_path):
     calls.random_bars(1000).to_csv(tmp_path / "bars.csv", index=False)

@@ -1,4 +1,4 @@
-"""The shared table of operations on each kernel set that runs on a CPU."""
+"""The shared table of operations on the CPU's kernels in each precision, and on the reference set."""
 
 import pytest
 
@@ -8,8 +8,9 @@ from kronos_rt.backends.opening import default_threads
 from tests.kernels.cases import BENCHMARKS, recorded
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("kernels", ["float32", "int16", "int8", "reference"])
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_operation(benchmark, name, kernels):
     benchmark.group = name
-    benchmark(recorded(CpuKernels(default_threads()) if kernels == "cpu" else ReferenceKernels(), BENCHMARKS[name]))
+    kernel_set = ReferenceKernels() if kernels == "reference" else CpuKernels(default_threads(), kernels)
+    benchmark(recorded(kernel_set, BENCHMARKS[name]))

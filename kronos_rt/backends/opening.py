@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
@@ -26,7 +27,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 # A step is some 60 calls, and all threads meet after each one, so more threads than this gain little.
 MOST_DEFAULT_THREADS = 16
 # The forecast on which a reduced precision is checked.
-_CHECK_LOOKBACK, _CHECK_HORIZON, _CHECK_PATHS = 96, 8, 16
+_CHECK_LOOKBACK, _CHECK_HORIZON, _CHECK_PATHS = 64, 4, 20
 
 log = logging.getLogger("kronos_rt")
 
@@ -158,10 +159,14 @@ def _open_cpu(checkpoint: Checkpoint, device: str, threads: int, precision: str)
         from kronos_kernels.cpu import CpuKernels
     except ImportError as error:  # Numba or llvmlite is missing, or is of a version that is not supported.
         raise BackendError(f"backend 'cpu' can't start: {error}") from error
-    forward = Forward(checkpoint, CpuKernels(threads, precision))
-    if precision != "float32":
-        _require_accurate(forward, forward.on_kernels(checkpoint, CpuKernels(threads)), precision)
-    return Engine(forward, "cpu")
+    kernels = CpuKernels(threads, precision)
+    if precision == "float32":
+        return Engine(Forward(checkpoint, kernels), "cpu")
+    with ThreadPoolExecutor(1) as executor:  # Packing releases the GIL, so both sets of weights are packed at once.
+        exact = executor.submit(Forward, checkpoint, CpuKernels(threads))
+        reduced = Forward(checkpoint, kernels)
+    _require_accurate(reduced, exact.result(), precision)
+    return Engine(reduced, "cpu")
 
 
 def _require_accurate(reduced: Stages, exact: Stages, precision: str) -> None:

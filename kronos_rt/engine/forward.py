@@ -1,6 +1,5 @@
 """The one forward pass: Kronos in the fused operations of any kernel set."""
 
-import copy
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -53,13 +52,6 @@ class Forward(Generic[KernelSet]):
             "predictor": _frequencies(checkpoint.predictor, "transformer"),
             "decoder": _frequencies(checkpoint.tokenizer, "decoder"),
         }
-
-    def on_kernels(self, checkpoint: Checkpoint, kernels: KernelSet) -> "Forward[KernelSet]":
-        """Return Forward(checkpoint, kernels) for this one's own `checkpoint`, without hashing or ordering it again."""
-        other = copy.copy(self)
-        other.kernels = other.memory = kernels
-        other.weights = pack_weights(checkpoint, self.token_order, kernels)
-        return other
 
     def rotary(self, stack: Stack, positions: int) -> Array:
         """Return the cosines and sines of the first `positions` of `stack`, as [positions, 2, head size / 2]."""

@@ -100,6 +100,8 @@ class SampleTile(NamedTuple):
 # its weights.
 FEW = ProductTile(ROWS=16, COLUMNS=16, DEPTH=128, SPLIT_K=4, num_warps=4)
 FEW_NARROW = FEW._replace(COLUMNS=8)
+FEW_SHALLOW = FEW._replace(DEPTH=64)
+_LONGEST_DEEP_ROW = 1024  # On sm 120, the deeper tile spills when it rotates longer rows in float16.
 EMBEDDING = FEW._replace(DEPTH=32, SPLIT_K=8, num_warps=8)  # Each input takes seven loads, which all need registers.
 MEDIUM = ProductTile(ROWS=64, COLUMNS=32, DEPTH=32, SPLIT_K=1, num_warps=4)
 LARGE = ProductTile(ROWS=128, COLUMNS=64, DEPTH=32, SPLIT_K=1, num_warps=8)
@@ -124,6 +126,8 @@ def product_tile(gpu: GpuInfo, rows: int, inputs: int, outputs: int, paired: boo
     if min(inputs, outputs) < 16:
         return THIN
     if rows <= FEW_ROWS:
+        if paired and half and gpu.capability >= 120 and inputs > _LONGEST_DEEP_ROW:
+            return FEW_SHALLOW
         is_wide = paired or rows > FEW.ROWS or outputs > FEW_NARROW.COLUMNS * gpu.multiprocessors
         return _no_deeper_than(inputs, FEW if is_wide else FEW_NARROW)
     if cdiv(rows, LARGE.ROWS) * cdiv(outputs, LARGE.COLUMNS) < gpu.multiprocessors:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 
+from kronos_kernels.api import Kernels
 from kronos_rt.backends import driver
 from kronos_rt.backends.bundle.layout import BUNDLE_MANIFEST
 from kronos_rt.backends.native import LIBRARY as NATIVE_LIBRARY
@@ -159,7 +160,7 @@ def _open_cpu(checkpoint: Checkpoint, device: str, threads: int, precision: str)
         from kronos_kernels.cpu import CpuKernels
     except ImportError as error:  # Numba or llvmlite is missing, or is of a version that is not supported.
         raise BackendError(f"backend 'cpu' can't start: {error}") from error
-    kernels = CpuKernels(threads, precision)
+    kernels: Kernels = CpuKernels(threads, precision)
     if precision == "float32":
         return Engine(Forward(checkpoint, kernels), "cpu")
     with ThreadPoolExecutor(1) as executor:  # Packing releases the GIL, so both sets of weights are packed at once.

@@ -20,7 +20,7 @@ from kronos_rt.forecast.calibration import describe_size, same_size
 from kronos_rt.forecast.universe import cutoff_instant
 from kronos_rt.io.readers.reading import to_series
 from kronos_rt.io.readers.sheet import ReadOptions
-from kronos_rt.research.outcomes import ClosedGap, Outcomes, find_outcomes
+from kronos_rt.research.outcomes import Outcomes, find_outcomes
 from kronos_rt.research.splits import shared_moves
 
 _COMPRESSION_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".lz4")
@@ -213,11 +213,6 @@ class Market:
         # A symbol with only a few bars says little about the bar size.
         self._long_symbols = [symbol for symbol in self.symbols if len(symbol.traded) >= MIN_BARS] or self.symbols
         self.bar_size = int(np.quantile([symbol.bar_size for symbol in self._long_symbols], 0.5, method="lower"))
-
-    @property
-    def closed_gaps(self) -> list[ClosedGap]:
-        """The gaps of all symbols that were taken for splits, oldest first."""
-        return sorted((gap for symbol in self.symbols for gap in symbol.outcomes.gaps), key=lambda gap: gap.instant)
 
     def check_one_size(self) -> None:
         """Raise DataError if the symbols differ in bar size, which makes scores and portfolios meaningless."""

@@ -9,6 +9,10 @@ from tests.research.markets import PRICES, market, rescaled, rows_of
 ROW = 40
 
 
+def closed_gaps(found):
+    return [gap for symbol in found.symbols for gap in symbol.outcomes.gaps]
+
+
 def returns(bars, **options):
     closes = Market(bars, **options).symbols[0].outcomes.values()[:, 3]
     return closes[1:] / closes[:-1] - 1
@@ -39,7 +43,7 @@ def test_a_usual_ratio_that_the_volume_bears_out_is_closed_and_listed(factor, ra
     split = moved(bars, "A", factor, 1 / factor)
     np.testing.assert_allclose(returns(split), returns(bars), atol=1e-12)
     found = Market(split)
-    (gap,) = found.closed_gaps
+    (gap,) = closed_gaps(found)
     assert gap[:3] == ("A", bars["timestamp"][ROW].value, pytest.approx(factor - 1))
     assert ratio in gap.evidence
     left_open = found.symbols[0].outcomes.with_gaps_as_returns()
@@ -64,7 +68,7 @@ def test_a_usual_ratio_that_the_volume_bears_out_is_closed_and_listed(factor, ra
 )
 def test_any_other_gap_is_a_return(freq, symbols, factor, volume):
     bars = moved(market("ABCDEFGHIJ", freq=freq).assign(volume=1e4), symbols, factor, volume)
-    assert not Market(bars).closed_gaps
+    assert not closed_gaps(Market(bars))
     np.testing.assert_allclose(returns(bars), bars["close"][:80].pct_change()[1:], atol=1e-12)
 
 
@@ -94,7 +98,7 @@ def test_the_datas_own_factor_takes_out_a_small_split_and_confirms_a_crash(plain
         split[column] = split["close"].shift() * np.where(split.index == ROW, 0.9, 1)
     np.testing.assert_allclose(returns(split), plain["close"].pct_change()[1:], atol=1e-12)
     assert returns(split)[59] < -0.39
-    assert [gap[2:] for gap in Market(split).closed_gaps] == [(pytest.approx(-0.1), "the data's own factor")]
+    assert [gap[2:] for gap in closed_gaps(Market(split))] == [(pytest.approx(-0.1), "the data's own factor")]
 
 
 @pytest.mark.parametrize("options", [{"adjusted": True}, {"clean": False}])
@@ -138,10 +142,10 @@ def test_a_bad_print_is_no_outcome(plain):
 def test_no_real_chinese_stock_falls_past_its_limit(test_data):
     stocks = Market(test_data / "corpus" / "cn_csi300_1d_2017_2020.parquet")
     assert stocks.price_limit == 0.1
-    assert len(stocks.closed_gaps) == 156
+    assert len(closed_gaps(stocks)) == 156
     american = Market(test_data / "corpus" / "us_stocks_1d.parquet")
-    assert (american.price_limit, american.closed_gaps) == (0, [])
-    (nvidia,) = Market(test_data / "corpus" / "fx_cfd_dukascopy_1h.parquet").closed_gaps
+    assert (american.price_limit, closed_gaps(american)) == (0, [])
+    (nvidia,) = closed_gaps(Market(test_data / "corpus" / "fx_cfd_dukascopy_1h.parquet"))
     assert (nvidia.symbol, nvidia.size) == ("NVDA.USUSD", pytest.approx(-0.9))
     bars = [symbol.outcomes.values() for symbol in stocks.symbols if not symbol.name.startswith("sh.688")]
     assert min((values[1:, 0] / values[:-1, 3]).min() for values in bars) > 0.89
